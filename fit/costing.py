@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from fit.attention import has_flash_attention
-from fit.estimate import estimate
 from fit.explain import attention_finding, launch_findings, unverified_finding
-from fit.host import conversations_held
+from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
-from fit.memory import device_uses
+from fit.llamacpp.flash_attention import has_flash_attention
+from fit.memory.breakdown import Counts, NoCountError
+from fit.memory.budget import device_uses
+from fit.memory.estimate import estimate
+from fit.memory.host import conversations_held
 from fit.plan import Plan
-from fit.rig import HOST
-from fit.speed import predict
-from fit.turn import turn_for
-from fit.usage import Counts, NoCountError
+from fit.speed.prediction import predict
+from fit.speed.workload import turn_for
 
 Counter = Callable[[Job, Launch], Counts]
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from fit.allowance import own_allowance
-from fit.cache import checkpoint_bytes
-from fit.estimate import is_familiar
-from fit.expert_cache import cache_shares
-from fit.finding import Finding, error, warning
-from fit.host import saved_bytes
-from fit.numa import choose_numa
+from fit.experts.cache import cache_shares
+from fit.findings import Finding, error, warning
+from fit.hardware.numa import choose_numa
+from fit.hardware.rig import HOST
+from fit.hardware.rpc import remote_findings
+from fit.memory.allowance import own_allowance
+from fit.memory.breakdown import Counts, EngineAbortError, NoCountError
+from fit.memory.estimate import is_familiar
+from fit.memory.host import saved_bytes
+from fit.memory.kv_cache import checkpoint_bytes
 from fit.plan import Plan
-from fit.remote import remote_findings
-from fit.rig import HOST
 from fit.units import show_size
-from fit.usage import Counts, EngineAbortError, NoCountError
 from gguf_tools.model import Role
 
 _VOCABULARY_TOLERANCE = 128  # SPEC_VOCAB_MAX_SIZE_DIFFERENCE, in common/speculative.cpp

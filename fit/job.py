@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from fit.hardware.rig import Rig
 from fit.launch import Settings
 from fit.request import Request
-from fit.rig import Rig
 from gguf_tools.model import Model
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from fit.hardware.rig import HOST
 from fit.placement import Placement
-from fit.rig import HOST
 from fit.units import round_up
 
 CELL_STEP = 256  # llama-context.cpp pads every context to this

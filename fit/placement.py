@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from fit.rig import HOST
+from fit.hardware.rig import HOST
 from gguf_tools.model import Role, Tensor
 
 # The engine loads these with the first block, though their names have no number (llama-arch.cpp).

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fit.finding import Finding
-from fit.flags import server_argv
+from fit.findings import Finding
 from fit.job import Job
 from fit.launch import Launch
-from fit.speed import Speed
-from fit.usage import DeviceUse
+from fit.llamacpp.write_args import server_argv
+from fit.memory.breakdown import DeviceUse
+from fit.speed.prediction import Speed
 
 Way = Literal["cpu", "stream", "cache"]
 
@@ -58,6 +58,6 @@ class Plan:
 
     def to_dict(self) -> dict[str, object]:
         """Return what `rigfit plan --json` prints."""
-        from fit.report import plan_json
+        from fit.plan_json import plan_json
 
         return plan_json(self)

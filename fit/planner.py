@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from fit.attention import cache_type_problem
-from fit.choices import flash_attention_for
 from fit.costing import Counter
 from fit.explain import choice_findings, launch_findings, unverified_finding
-from fit.finding import Finding
+from fit.findings import Finding
 from fit.job import Job
 from fit.launch import CELL_STEP
+from fit.llamacpp.flash_attention import cache_type_problem
+from fit.memory.breakdown import NoCountError
 from fit.plan import Plan
-from fit.solver import solve
-from fit.turn import default_context
+from fit.search.choices import flash_attention_for
+from fit.search.solver import solve
+from fit.speed.workload import default_context
 from fit.units import GIB, round_up, show_size
-from fit.usage import NoCountError
 
 _LEAST_DEFAULT_CONTEXT = 4096
 _CONTEXT_PRECISION = 0.02  # how near `--ctx max` comes to the true largest

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gguf_tools import limits
 from gguf_tools.errors import InputError
-from gguf_tools.impostors import not_gguf
+from gguf_tools.sniff import not_gguf
 
 MAGIC = b"GGUF"
 DEFAULT_ALIGNMENT = 32

@@ -8,9 +8,9 @@ from pathlib import Path
 from gguf_tools.assemble import Files, Part
 from gguf_tools.errors import InputError
 from gguf_tools.header import MAGIC, read_header
-from gguf_tools.impostors import CONVERT
 from gguf_tools.model import Origin
 from gguf_tools.shards import group_shards, is_model, is_projector, is_shard_name, shard_count, shard_names
+from gguf_tools.sniff import CONVERT
 
 # What browsers, download managers and llama.cpp call a file until it is whole.
 _UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", ".download", ".downloadInProgress")

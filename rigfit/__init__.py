@@ -3,7 +3,7 @@
 The names in `__all__` are the public API (docs/python.md). Everything else is internal.
 """
 
-from fit.finding import Finding
+from fit.findings import Finding
 from fit.plan import Plan
 from gguf_tools.errors import DoesNotFitError, EngineError, InputError, RigfitError
 from rigfit.api import load, plan

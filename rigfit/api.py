@@ -10,7 +10,7 @@ from fit.quantities import parse_context, parse_size
 from fit.request import ALL_LAYERS, Goal, Request
 from gguf_tools.errors import InputError
 from runtime.planning import plan_job, prepare_job
-from runtime.rigs import resolve_rig
+from runtime.rigs.resolve import resolve_rig
 
 if TYPE_CHECKING:
     from llama_cpp import Llama
@@ -94,10 +94,11 @@ def load(
 
     Other keywords go to `Llama`; those that would change its memory are refused.
     """
-    from runtime.load import load_llama
+    from runtime.python_engine.load import load_llama
 
     if not isinstance(plan, Plan):
-        from runtime.presets import open_preset, plan_from_preset
+        from runtime.presets.restore import plan_from_preset
+        from runtime.presets.store import open_preset
 
         plan = plan_from_preset(open_preset(plan), Target(python=True))
     return load_llama(plan, on_progress=on_progress, save=save, **llama_kwargs)

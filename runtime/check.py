@@ -7,20 +7,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fit.cache import CACHE_TYPES
-from fit.command import Command, launch_of, read_command, with_keys
-from fit.command.review import review
-from fit.finding import Finding
+from fit.check.command_launch import launch_of
+from fit.check.environment import ORDER, VISIBLE, kept_variables, variable_findings, visible_rig
+from fit.check.review import review
+from fit.check.shell.invocation import Invocation, read_script
+from fit.findings import Finding
+from fit.hardware.rig import Rig
 from fit.job import Job, Target
+from fit.llamacpp.override_kv import with_keys
+from fit.llamacpp.read_args import Command, read_command
+from fit.memory.kv_cache import CACHE_TYPES
 from fit.plan import Plan
 from fit.request import Request
-from fit.rig import Rig
-from fit.script import Invocation, read_script
-from fit.script.environment import ORDER, VISIBLE, kept_variables, variable_findings, visible_rig
-from fit.speed import Speed, predict
+from fit.speed.prediction import Speed, predict
 from gguf_tools.errors import InputError
 from gguf_tools.types import type_named
-from runtime.models import open_model
+from runtime.models.opening import open_model
 from runtime.planning import assess_launch, plan_job, prepare_job, with_cores
 
 MOST_SCRIPT_BYTES = 2**18

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from fit.comparison import Candidate, Comparison, compared
-from fit.finding import warning
+from fit.compare import Candidate, Comparison, compared
+from fit.findings import warning
+from fit.hardware.rig import Rig
 from fit.job import Job, Target
 from fit.request import Request
-from fit.rig import Rig
 from gguf_tools.errors import InputError
-from runtime.models import list_models, open_model
+from runtime.models.opening import list_models, open_model
 from runtime.planning import plan_job, prepare_job
 
 _MODELS_AT_ONCE = 3  # each fetches its shards in parallel too

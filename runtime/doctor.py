@@ -5,20 +5,20 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fit.catalogue import idle_bytes
-from fit.finding import Finding, error, warning
-from fit.numa import balancing_findings
-from fit.rig import Gpu, Rig
+from fit.findings import Finding, error, warning
+from fit.hardware.catalogue import idle_bytes
+from fit.hardware.numa import balancing_findings
+from fit.hardware.rig import Gpu, Rig
 from fit.units import GIB, show_size
 from gguf_tools.errors import RigfitError
-from runtime.detect import host
-from runtime.detect.listing import Listing, engine_listing, server_listing
-from runtime.detect.nvml import read_nvidia_cards
-from runtime.engine import TESTED_VERSIONS, find_engine
-from runtime.home import data_folder
-from runtime.install import install_command, listing_findings
-from runtime.numa import policy_obstacles
-from runtime.target import read_target
+from runtime.engine.bindings import TESTED_VERSIONS, find_engine
+from runtime.engine.install import install_command, listing_findings
+from runtime.engine.listing import Listing, engine_listing, server_listing
+from runtime.engine.llama_server import read_target
+from runtime.paths import data_folder
+from runtime.rigs.detect import host
+from runtime.rigs.detect.nvml import read_nvidia_cards
+from runtime.rigs.numa import policy_obstacles
 
 SLOW_RAM_GBS = 35  # two channels of DDR4-2400 are 38
 _CORES_TO_FILL_RAM = 4  # fewer cannot draw what the channels carry, so a low figure then says nothing

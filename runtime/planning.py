@@ -3,19 +3,19 @@
 from dataclasses import replace
 
 from fit.costing import assess
-from fit.finding import Finding
+from fit.findings import Finding
+from fit.hardware.rig import Rig
 from fit.job import Job, Target
 from fit.launch import Launch
 from fit.plan import Plan
 from fit.planner import make_plan
 from fit.request import Request
-from fit.rig import Rig
 from gguf_tools.model import Model
-from runtime.dryrun.client import DryRunner
-from runtime.engine import find_engine
-from runtime.install import build_findings
-from runtime.models import model_findings, open_model
-from runtime.numa import numa_findings
+from runtime.engine.bindings import find_engine
+from runtime.engine.dryrun.client import DryRunner
+from runtime.engine.install import build_findings
+from runtime.models.opening import model_findings, open_model
+from runtime.rigs.numa import numa_findings
 
 
 def prepare_job(source: str | Model, rig: Rig, request: Request, target: Target) -> Job:

@@ -14,11 +14,11 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from runtime.calibration import calibration_path
-from runtime.rigs import resolve_rig
+from runtime.rigs.calibration import calibration_path
+from runtime.rigs.resolve import resolve_rig
 from scripts.bench_run import rigfit
-from scripts.convert_smollm import MODELS
-from tests import lab
+from tests.lab import pieces as lab
+from tests.lab.convert_smollm import MODELS
 
 GOAL = 0.15
 

@@ -15,7 +15,7 @@ import gguf
 import numpy as np
 
 from gguf_tools.header import DEFAULT_ALIGNMENT, padded
-from runtime.models import open_model
+from runtime.models.opening import open_model
 
 GOAL = 100
 

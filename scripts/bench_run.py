@@ -18,8 +18,8 @@ from collections.abc import Iterator, Sequence
 import httpx
 import psutil
 
-from scripts.convert_smollm import MODELS
-from tests import lab
+from tests.lab import pieces as lab
+from tests.lab.convert_smollm import MODELS
 
 GOAL = 0.95
 PROMPT = "Write a very long story about a lighthouse keeper, in ten chapters."

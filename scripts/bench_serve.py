@@ -17,8 +17,8 @@ import httpx
 import psutil
 
 from scripts.bench_run import PROMPT, llama_server, rigfit
-from scripts.convert_smollm import MODELS
-from tests import lab
+from tests.lab import pieces as lab
+from tests.lab.convert_smollm import MODELS
 
 GOAL = 0.95
 FIGURES = ("Decode, tokens/s", "Prefill, tokens/s", "Whole request, tokens/s", "Start, s")

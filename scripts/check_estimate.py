@@ -9,26 +9,26 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fit.attention import cache_type_problem, has_flash_attention
 from fit.costing import assess
+from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
+from fit.llamacpp.flash_attention import cache_type_problem, has_flash_attention
+from fit.llamacpp.overrides import place
+from fit.memory.breakdown import Count, Counts, NoCountError
 from fit.placement import Rule
 from fit.plan import Plan
 from fit.planner import make_plan
 from fit.request import Goal, Request
-from fit.rig import HOST
-from fit.rules import place
 from fit.units import MIB
-from fit.usage import Count, Counts, NoCountError
 from gguf_tools.builder import build
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.model import Model
-from runtime.dryrun.client import DryRunner
-from runtime.engine import find_engine
-from runtime.models import open_model
-from runtime.rigs import resolve_rig
-from scripts.more_models import more_models
+from runtime.engine.bindings import find_engine
+from runtime.engine.dryrun.client import DryRunner
+from runtime.models.opening import open_model
+from runtime.rigs.resolve import resolve_rig
+from tests.lab.more_models import more_models
 
 MOST_OVER = 0.04  # of the card
 _CARDS = ("RTX 3060", "RTX 4080", "RTX 3090", "RTX 3090", "RTX 4090", "P40", "P40", "RTX 5090")

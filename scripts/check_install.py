@@ -13,8 +13,8 @@ import venv
 import zipfile
 from pathlib import Path
 
-from scripts.build_engine import build_folder
-from tests import lab
+from tests.lab import pieces as lab
+from tests.lab.build_engine import build_folder
 
 PACKAGES = ("rigfit", "runtime", "fit", "gguf_tools")
 

@@ -17,17 +17,18 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fit.command import launch_of, read_command
+from fit.check.command_launch import launch_of
+from fit.hardware.rig import HOST
 from fit.job import Job
+from fit.llamacpp.overrides import rules_for
+from fit.llamacpp.read_args import read_command
 from fit.placement import Placement
-from fit.rig import HOST
-from fit.rules import rules_for
-from fit.speed import predict
+from fit.speed.prediction import predict
 from fit.units import MIB
 from gguf_tools.skeleton import write_skeleton
-from runtime.models import open_model
-from runtime.rigs import resolve_rig
-from tests.lab import llama_server, standin_env
+from runtime.models.opening import open_model
+from runtime.rigs.resolve import resolve_rig
+from tests.lab.pieces import llama_server, standin_env
 
 
 @dataclass(frozen=True)

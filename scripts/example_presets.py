@@ -8,7 +8,7 @@ from fit.job import Target
 from fit.request import Goal, Request
 from runtime.planning import plan_job, prepare_job
 from runtime.presets.store import write_preset
-from runtime.rigs import resolve_rig
+from runtime.rigs.resolve import resolve_rig
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 # By rig: the example model, the context and the goal.

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from fit.rig import HOST, Family
-from fit.speed import predict
+from fit.hardware.rig import HOST, Family
 from fit.speed.constants import FITTED_FILE, KERNEL_PRIORS, PRIORS, Constants, Kernels, Shared
+from fit.speed.prediction import predict
 from fit.speed.processors import kernel_family
 from fit.units import GIB
 from scripts.speed_runs import Run, read_runs

@@ -6,10 +6,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fit.command import launch_of, read_command
-from fit.described import describe_cards
+from fit.check.command_launch import launch_of
+from fit.hardware.gpu_spec import describe_cards
+from fit.hardware.rig import Host, Rig
 from fit.launch import Launch
-from fit.rig import Host, Rig
+from fit.llamacpp.read_args import read_command
 from fit.units import GIB
 from gguf_tools import families
 from gguf_tools.builder import build

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from runtime.dryrun.client import DryRunner
-from runtime.engine import find_engine
-from tests import lab
+from runtime.engine.bindings import find_engine
+from runtime.engine.dryrun.client import DryRunner
+from tests.lab import pieces as lab
 
 _ENGINE_VARIABLES = (
     "LLAMA_ARG_",

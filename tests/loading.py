@@ -10,16 +10,16 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from fit.catalogue import find_card
+from fit.hardware.catalogue import find_card
+from fit.hardware.rig import HOST, Gpu, Host, Rig
 from fit.job import Job, Target
 from fit.launch import Launch, Settings
+from fit.llamacpp.overrides import place
 from fit.plan import Plan
 from fit.request import Request
-from fit.rig import HOST, Gpu, Host, Rig
-from fit.rules import place
-from fit.speed import predict
+from fit.speed.prediction import predict
 from fit.units import GIB, MIB
-from runtime.models import open_model
+from runtime.models.opening import open_model
 
 
 def gpu(name, **fields):

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from fit.units import GIB, MIB
-from runtime.detect import host, machine
-from runtime.detect.listing import Listed, Listing
+from runtime.engine.listing import Listed, Listing
+from runtime.rigs.detect import host, machine
 
 
 class NVMLError(Exception):

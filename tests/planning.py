@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from fit.catalogue import find_card
+from fit.hardware.catalogue import find_card
+from fit.hardware.rig import Gpu, Host, Rig
 from fit.job import Job
 from fit.planner import make_plan
 from fit.request import Request
-from fit.rig import Gpu, Host, Rig
 from fit.units import GIB, MIB
 from gguf_tools import families
 from gguf_tools.builder import build
 from gguf_tools.families import Size
-from runtime.models import open_model
+from runtime.models.opening import open_model
 
 CARDS = ("RTX 4090", "RTX 3090", "RTX 3060", "P40", "GTX 1080 Ti")
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from fit.job import Target
+from fit.llamacpp.overrides import place
 from fit.placement import Rule
 from fit.request import Request
-from fit.rules import place
 from runtime.planning import assess_launch, plan_job, prepare_job
-from runtime.presets import open_preset, save_preset
-from runtime.rigs import resolve_rig
+from runtime.presets.store import open_preset, save_preset
+from runtime.rigs.resolve import resolve_rig
 
 
 def small_plan(model, gpus=("none",), rpc=(), **request):

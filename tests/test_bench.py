@@ -9,16 +9,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from fit.hardware.rig import Calibration, NumaNode
 from fit.launch import NumaPolicy
-from fit.rig import Calibration, NumaNode
 from fit.units import GIB, MIB
+from runtime.bench.calibrate import calibrated, shortfalls
 from runtime.bench.report import benchmark
 from runtime.bench.tune import Change, Trial, changed, changes_to_try, tune
-from runtime.bench.verdict import calibrated, shortfalls
 from runtime.bench.workload import Measurement, Workload, filled, predicted, steady_rate, workload_for
-from runtime.calibration import calibration_path, store_calibration, stored_calibration
-from runtime.presets import open_preset
-from runtime.rigs import resolve_rig
+from runtime.presets.store import open_preset
+from runtime.rigs.calibration import calibration_path, store_calibration, stored_calibration
+from runtime.rigs.resolve import resolve_rig
 from tests.presets import small_plan
 from tests.serving import SMALL, gone, running, wait_until, wrapper
 
@@ -116,7 +116,7 @@ def test_a_ubatch_that_the_prompt_cannot_tell_apart_is_not_tried(hybrid, monkeyp
 
 @pytest.mark.parametrize("engine", ["python", "llama-server"])
 def test_bench_measures_and_later_plans_use_it(engine, tiny_model, llama_server, monkeypatch):
-    monkeypatch.setattr("runtime.bench.verdict.BUSY_CPUS", 1000)  # whatever else this machine is doing
+    monkeypatch.setattr("runtime.bench.calibrate.BUSY_CPUS", 1000)  # whatever else this machine is doing
     plan = small_plan(tiny_model("recurrent"))
     found = benchmark(plan, llama_server if engine != "python" else None, workload_for(plan), calibrate=True).to_dict()
     assert (found["engine"], found["context"]) == (engine, 512)

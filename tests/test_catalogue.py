@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from fit import catalogue
-from fit.catalogue import family_of, find_card, match_entry
-from fit.rig import Family
+from fit.hardware import catalogue
+from fit.hardware.catalogue import family_of, find_card, match_entry
+from fit.hardware.rig import Family
 from fit.units import GIB, MIB
 from gguf_tools.errors import InputError
-from runtime.rigs import resolve_rig
+from runtime.rigs.resolve import resolve_rig
 from tests.machines import codes
 
 LINES = Path(catalogue.__file__).with_name("cards.csv").read_text().splitlines()
@@ -137,6 +137,6 @@ def test_a_gpu_that_comes_with_its_cpu_brings_its_host():
 
 
 def test_a_described_rig_looks_at_nothing_on_this_machine():
-    code = "import sys, runtime.rigs as r; r.resolve_rig(gpus=['8xP40'], ram='256GB'); print(*sys.modules)"
+    code = "import sys, runtime.rigs.resolve as r; r.resolve_rig(gpus=['8xP40'], ram='256GB'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"numpy", "pynvml", "psutil", "pydantic", "llama_cpp", "runtime.detect"} & set(modules)
+    assert not {"numpy", "pynvml", "psutil", "pydantic", "llama_cpp", "runtime.rigs.detect"} & set(modules)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from fit.check.shell.invocation import read_words
 from fit.job import Target
 from fit.request import Request
-from fit.script import read_words
 from fit.units import GIB, MIB
 from gguf_tools import families
 from gguf_tools.builder import build

@@ -6,13 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fit.command import launch_of, read_command
-from fit.command.options import known_options
-from fit.command.patterns import portable_pattern
-from fit.described import describe_cards
+from fit.check.command_launch import launch_of
+from fit.hardware.gpu_spec import describe_cards
+from fit.hardware.rig import HOST, Host, Rig
 from fit.job import Target
-from fit.rig import HOST, Host, Rig
-from fit.speed import predict
+from fit.llamacpp.options import known_options
+from fit.llamacpp.patterns import portable_pattern
+from fit.llamacpp.read_args import read_command
+from fit.speed.prediction import predict
 from fit.units import GIB, MIB
 from gguf_tools.errors import InputError
 from scripts.speed_runs import shaped_model

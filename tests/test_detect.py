@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from fit.units import GIB, MIB
-from runtime.detect import bandwidth
-from runtime.detect.listing import Listed, read_device_list
-from runtime.rigfile import save_rig
-from runtime.rigs import resolve_rig
+from runtime.engine.listing import Listed, read_device_list
+from runtime.rigs.detect import bandwidth
+from runtime.rigs.resolve import resolve_rig
+from runtime.rigs.rigfile import save_rig
 from tests.machines import box_fixture, codes, listed, nvidia, p40, rtx3090  # noqa: F401
 
 
@@ -129,8 +129,8 @@ for name in ("sched_getaffinity", "sched_setaffinity", "fork", "getuid", "killpg
 del signal.SIGKILL, signal.SIGHUP
 sys.modules.update(dict.fromkeys(("fcntl", "resource", "pwd", "termios")))
 sys.platform = sys.argv.pop(1)
-import runtime.detect.host, rigfit.cli.app
-runtime.detect.host.ROOT = pathlib.Path(os.environ["RIGFIT_HOME"])
+import runtime.rigs.detect.host, rigfit.cli.app
+runtime.rigs.detect.host.ROOT = pathlib.Path(os.environ["RIGFIT_HOME"])
 rigfit.cli.app.main()
 """
 
@@ -249,7 +249,7 @@ def test_a_cpuset_bars_the_other_nodes_ram(box):
 
 
 def test_without_linuxs_files_psutil_answers(box, tmp_path):
-    box.patch.setattr("runtime.detect.host.ROOT", tmp_path / "nothing")
+    box.patch.setattr("runtime.rigs.detect.host.ROOT", tmp_path / "nothing")
     host = box.rig().host
     assert host.ram_bytes > 0
     assert (host.nodes, host.memlock_bytes) == ((), None)

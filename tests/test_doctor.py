@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from runtime.detect.listing import Listed, Listing
 from runtime.doctor import cpu_feature_findings, examine
-from runtime.install import install_command, listing_findings
-from runtime.rigs import resolve_rig
+from runtime.engine.install import install_command, listing_findings
+from runtime.engine.listing import Listed, Listing
+from runtime.rigs.resolve import resolve_rig
 from tests.machines import box_fixture, codes, p40, rtx3090  # noqa: F401
 
 

@@ -8,15 +8,15 @@ from dataclasses import replace
 
 import pytest
 
-from fit import estimate as estimator
 from fit.costing import assess
+from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
+from fit.llamacpp.overrides import place
+from fit.memory import estimate as estimator
 from fit.placement import Rule
 from fit.planner import make_plan
 from fit.request import Request
-from fit.rig import HOST
-from fit.rules import place
 from fit.units import GIB, MIB
 from gguf_tools import families
 from gguf_tools.builder import build
@@ -24,9 +24,9 @@ from gguf_tools.errors import InputError
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.families import Blueprint, Size
 from gguf_tools.model import Layer
-from runtime.dryrun.client import DryRunner
-from runtime.engine import find_engine
-from runtime.models import open_model
+from runtime.engine.bindings import find_engine
+from runtime.engine.dryrun.client import DryRunner
+from runtime.models.opening import open_model
 from runtime.planning import plan_job
 from scripts.check_estimate import errors, random_plan
 from tests.planning import codes, example, flag, rig_of

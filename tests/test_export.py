@@ -11,8 +11,8 @@ import yaml
 
 from fit.launch import NumaPolicy
 from gguf_tools.errors import InputError
-from runtime.presets import save_preset
 from runtime.presets.export import Format, export
+from runtime.presets.store import save_preset
 from tests.presets import saved, spread_plan, with_settings
 from tests.serving import free_port, get, installed, running, say, text_of, wait_for_health
 

@@ -14,13 +14,13 @@ import rigfit
 from fit.job import Target
 from fit.request import Request
 from fit.units import GIB, MIB
-from runtime import numa
-from runtime.detect import bandwidth
-from runtime.detect.listing import MANAGED_MEMORY, Listed
 from runtime.doctor import examine
-from runtime.models import open_model
+from runtime.engine.listing import MANAGED_MEMORY, Listed
+from runtime.models.opening import open_model
 from runtime.planning import plan_job, prepare_job
-from runtime.rigs import resolve_rig
+from runtime.rigs import numa
+from runtime.rigs.detect import bandwidth
+from runtime.rigs.resolve import resolve_rig
 from tests.machines import box_fixture, codes, listed, nvidia, p40, rtx3090  # noqa: F401
 
 

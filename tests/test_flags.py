@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fit.hardware.rig import HOST
 from fit.job import Job, Target
+from fit.llamacpp.overrides import place, rules_for
 from fit.planner import make_plan
 from fit.request import Goal, Request
-from fit.rig import HOST
-from fit.rules import place, rules_for
 from fit.units import MIB
 from tests.planning import estimated, example, flag, random_cards, random_model, rig_of
 

@@ -6,23 +6,23 @@ from dataclasses import replace
 
 import pytest
 
-from fit.allowance import own_allowance
 from fit.costing import assess
+from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
+from fit.llamacpp.overrides import place
+from fit.memory.allowance import own_allowance
 from fit.placement import Rule
 from fit.request import Request
-from fit.rig import HOST
-from fit.rules import place
 from fit.units import MIB
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.skeleton import write_skeleton
-from runtime.dryrun.cards import VirtualCards
-from runtime.dryrun.orders import order_for
-from runtime.dryrun.worker import Counter
-from runtime.engine import find_engine
+from runtime.engine.bindings import find_engine
+from runtime.engine.dryrun.cards import VirtualCards
+from runtime.engine.dryrun.worker import Counter
+from runtime.engine.params import order_for
 from scripts.check_estimate import random_plan
-from tests import lab
+from tests.lab import pieces as lab
 from tests.loading import in_new_process
 from tests.planning import example, rig_of
 

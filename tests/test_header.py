@@ -19,9 +19,10 @@ from gguf_tools.model import Origin, Role
 from gguf_tools.roles import classify
 from gguf_tools.summary import summarize
 from gguf_tools.types import known_types, type_named
-from runtime.models import model_findings, open_model, read_files
-from tests import ggufs, lab
+from runtime.models.opening import model_findings, open_model, read_files
+from tests import ggufs
 from tests.ggufs import llama_keys, number, pack, tensor, text
+from tests.lab import pieces as lab
 
 
 def parse(data):
@@ -91,7 +92,7 @@ def test_types_are_those_of_the_engine():
 
 
 def test_reading_a_model_does_not_import_numpy_or_the_network():
-    code = "import sys, runtime.models as m; m.open_model('example:llama-3-8b'); print(*sys.modules)"
+    code = "import sys, runtime.models.opening as m; m.open_model('example:llama-3-8b'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "gguf", "httpx", "huggingface_hub"} & set(loaded)
 

@@ -11,15 +11,16 @@ import llama_cpp
 import numpy as np
 import pytest
 
+from fit.hardware.rig import HOST, Remote
+from fit.memory.breakdown import DeviceUse
 from fit.placement import Rule
 from fit.request import Request
-from fit.rig import HOST, Remote
 from fit.units import GIB, MIB
-from fit.usage import DeviceUse
 from gguf_tools.errors import DoesNotFitError, EngineError, InputError
-from runtime.load import keywords, load_llama
-from runtime.load.devices import Device, is_same_card
-from tests import lab
+from runtime.python_engine import keywords
+from runtime.python_engine.devices import Device, is_same_card
+from runtime.python_engine.load import load_llama
+from tests.lab import pieces as lab
 from tests.loading import free_endpoint, gpu, hand_plan, in_new_process, logged_buffers, rpc_worker
 
 CARDS = [("RTX 3090", 200), ("Tesla P40", 200)]

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from fit.allowance import own_allowance
+from fit.hardware.rig import HOST
 from fit.job import Job, Target
 from fit.launch import Settings
+from fit.memory.allowance import own_allowance
 from fit.planner import make_plan
 from fit.request import Goal, Request
-from fit.rig import HOST
 from fit.units import GIB, MIB
 from gguf_tools.errors import InputError
 from gguf_tools.model import Role
-from runtime.rigs import resolve_rig
+from runtime.rigs.resolve import resolve_rig
 from tests.planning import codes, estimated, example, flag, rig_of
 
 RTX_3090 = ("RTX 3090", 23800)

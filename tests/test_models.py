@@ -9,8 +9,8 @@ import pytest
 
 from gguf_tools.errors import InputError
 from gguf_tools.shards import is_model, quant_in
-from runtime.download import ensure_local
-from runtime.models import list_models, model_findings, open_model
+from runtime.models.download import ensure_local
+from runtime.models.opening import list_models, model_findings, open_model
 from tests import ggufs
 from tests.ggufs import llama_keys, pack, tensor
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from fit.hardware.numa import choose_numa, reach
 from fit.launch import NumaPolicy
-from fit.numa import choose_numa, reach
 from fit.units import GIB
-from runtime.numa import cached_nodes
+from runtime.rigs.numa import cached_nodes
 from tests.machines import box_fixture, codes, p40  # noqa: F401
 
 
@@ -80,7 +80,7 @@ def test_numa_balancing_is_warned_of(two_sockets):
 
 def _policy_seen_by_the_kernel(policy):
     code = (
-        "from fit.launch import NumaPolicy; from runtime.numa import *; "
+        "from fit.launch import NumaPolicy; from runtime.rigs.numa import *; "
         f"apply_policy({policy!r}); print(Path('/proc/self/numa_maps').read_text().split()[1], policy_obstacles())"
     )
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import pytest
 
+from fit.hardware.rig import Remote
 from fit.job import Target
 from fit.launch import NumaPolicy
-from fit.rig import Remote
 from fit.units import MIB
 from gguf_tools.errors import DoesNotFitError, InputError
-from runtime.presets import open_preset, plan_from_preset, save_preset
 from runtime.presets.drift import with_cores_here
-from runtime.rigs import resolve_rig
+from runtime.presets.restore import plan_from_preset
+from runtime.presets.store import open_preset, save_preset
+from runtime.rigs.resolve import resolve_rig
 from tests.presets import saved, spread_plan, with_settings
 from tests.serving import SMALL
 

@@ -16,16 +16,16 @@ import tomli_w
 
 from fit.job import Target
 from fit.launch import NumaPolicy, Settings
+from fit.memory.breakdown import Cost, DeviceUse
 from fit.request import Goal, Request
 from fit.units import GIB, MIB
-from fit.usage import Cost, DeviceUse
 from gguf_tools.errors import InputError
-from runtime.presets import names_preset, open_preset, save_preset
 from runtime.presets.flags import SAMPLERS
-from runtime.presets.folder import path_for, preset_names
+from runtime.presets.folder import names_preset, path_for, preset_names
 from runtime.presets.preset import fingerprint
 from runtime.presets.restore import saved_plan
 from runtime.presets.schema import RequestTable, SamplingTable, SettingsTable
+from runtime.presets.store import open_preset, save_preset
 from runtime.presets.writing import preset_bytes
 from tests.presets import spread_plan, with_settings
 from tests.serving import SMALL

@@ -14,10 +14,10 @@ from huggingface_hub import constants
 from gguf_tools.errors import InputError
 from gguf_tools.model import Origin
 from gguf_tools.skeleton import write_skeleton
-from runtime.download import ensure_local
-from runtime.models import list_models, model_findings, open_model
-from runtime.remote import http, store
-from runtime.remote.hub import Address, parse_address
+from runtime.models import http, store
+from runtime.models.download import ensure_local
+from runtime.models.hub import Address, parse_address
+from runtime.models.opening import list_models, model_findings, open_model
 from tests import ggufs
 from tests.hub import COMMIT, REPO, TOKEN, serving
 

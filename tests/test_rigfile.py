@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from fit.rig import NumaNode, Remote
+from fit.hardware.rig import NumaNode, Remote
 from fit.units import GIB, MIB
 from gguf_tools.errors import InputError
-from runtime.rigfile import rig_from_table, rig_to_table
-from runtime.rigs import resolve_rig
+from runtime.rigs.resolve import resolve_rig
+from runtime.rigs.rigfile import rig_from_table, rig_to_table
 from tests.lab import ROOT
 from tests.machines import box_fixture, listed, nvidia, p40  # noqa: F401
 

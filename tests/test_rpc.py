@@ -9,10 +9,10 @@ import pytest
 from fit.placement import Placement
 from fit.units import MIB
 from gguf_tools.errors import EngineError, InputError
-from runtime.rigs import resolve_rig
-from runtime.rpc import require_workers
+from runtime.rigs.resolve import resolve_rig
+from runtime.rigs.rpc import require_workers
 from tests.serving import SMALL, free_port, running, wait_until
-from tests.test_target import completion
+from tests.test_llama_server import completion
 
 WORKER_MIB = 130  # neither holds SmolLM2 alone
 
@@ -95,7 +95,7 @@ def test_a_worker_with_other_devices_than_planned_would_shift_the_names(workers,
 
 
 def test_a_worker_that_is_busy_is_not_waited_for(workers, monkeypatch):
-    monkeypatch.setattr("runtime.rpc.TIMEOUT_S", 0.2)
+    monkeypatch.setattr("runtime.rigs.rpc.TIMEOUT_S", 0.2)
     host, port = workers[0].split(":")
     with socket.create_connection((host, int(port))), pytest.raises(EngineError, match="one client at a time"):
         resolve_rig(gpus=["GB10"], rpc=workers[:1])

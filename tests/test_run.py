@@ -11,11 +11,11 @@ import time
 
 import pytest
 
-from fit.rig import HOST
+from fit.hardware.rig import HOST
 from fit.units import MIB
 from rigfit.views.run import show_pieces
-from runtime.chat import Chat
-from runtime.load import load_llama
+from runtime.python_engine.chat import Chat
+from runtime.python_engine.load import load_llama
 from tests.loading import hand_plan, logged_buffers, rpc_worker
 
 CPU = ("--gpu", "none", "--threads", 1, "--no-verify")
@@ -116,14 +116,14 @@ def test_ctrl_c_ends_a_single_reply(tiny_model):
 def test_an_rpc_worker_that_dies_is_reported_in_plain_words(tiny_model, rpc_server):
     code = """
 import sys
-from fit.rig import Remote
+from fit.hardware.rig import Remote
 from rigfit.views.run import show_abort_and_exit
-from runtime import enginelog
-from runtime.load import load_llama
+from runtime.python_engine import engine_log
+from runtime.python_engine.load import load_llama
 from tests.loading import gpu, hand_plan
 
 llama = load_llama(hand_plan(sys.argv[1], gpus=[gpu("RPC0", remote=Remote(sys.argv[2]))], slots=["RPC0"] * 7))
-enginelog.before_abort(show_abort_and_exit)
+engine_log.before_abort(show_abort_and_exit)
 print("loaded", flush=True)
 input()
 llama("Hello")

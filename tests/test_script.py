@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fit.described import describe_cards
+from fit.check.environment import kept_variables, variable_findings, visible_rig
+from fit.check.shell.invocation import read_script, read_words
+from fit.hardware.gpu_spec import describe_cards
+from fit.hardware.rig import Host, Rig
 from fit.launch import NumaPolicy
-from fit.rig import Host, Rig
-from fit.script import read_script, read_words
-from fit.script.environment import kept_variables, variable_findings, visible_rig
 from gguf_tools.errors import InputError
 
 RIG = Rig(describe_cards(["RTX 4090", "P40", "RTX 3060"]).gpus, Host(2**36, 50, 6))

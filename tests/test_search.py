@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import pytest
 
-from fit import estimate as estimator
-from fit.estimate import estimate
+from fit.hardware.rig import HOST
 from fit.launch import Launch
-from fit.memory import device_uses
+from fit.llamacpp.overrides import rules_for
+from fit.memory import estimate as estimator
+from fit.memory.budget import device_uses
+from fit.memory.estimate import estimate
 from fit.placement import Placement
 from fit.request import ALL_LAYERS, Goal
-from fit.rig import HOST
-from fit.rules import rules_for
 from fit.search.candidate import turn_seconds
-from fit.turn import turn_for
+from fit.speed.workload import turn_for
 from fit.units import GIB, MIB
 from gguf_tools import families
 from gguf_tools.builder import build

@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 
-from runtime.presets import save_preset
+from runtime.presets.store import save_preset
 from runtime.serve.endpoint import Endpoint
 from tests.presets import spread_plan
 from tests.serving import (

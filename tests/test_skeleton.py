@@ -10,8 +10,9 @@ from gguf_tools.examples import EXAMPLES
 from gguf_tools.families import Size
 from gguf_tools.skeleton import write_skeleton
 from gguf_tools.summary import parameters
-from runtime.models import open_model
-from tests import ggufs, lab
+from runtime.models.opening import open_model
+from tests import ggufs
+from tests.lab import pieces as lab
 
 MOE = Size(experts=8, experts_used=2)
 BLUEPRINTS = {

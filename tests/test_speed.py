@@ -2,12 +2,15 @@ from dataclasses import replace
 
 import pytest
 
-from fit.command import launch_of, read_command
-from fit.described import describe_cards
-from fit.expert_cache import cache_groups, cache_is_usable, cache_shares, smallest_cache
-from fit.rig import HOST, Calibration, Host, Remote, Rig
-from fit.speed import Pace, Time, best_cpu_share, predict
+from fit.check.command_launch import launch_of
+from fit.experts.cache import cache_groups, cache_is_usable, cache_shares, smallest_cache
+from fit.hardware.gpu_spec import describe_cards
+from fit.hardware.rig import HOST, Calibration, Host, Remote, Rig
+from fit.llamacpp.read_args import read_command
 from fit.speed.constants import fitted
+from fit.speed.op_costs import Pace
+from fit.speed.prediction import best_cpu_share, predict
+from fit.speed.time import Time
 from fit.units import GIB, MIB
 from scripts.fit_speed import held_out, median_error, score
 from scripts.speed_runs import read_runs, shaped_model

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from fit.hardware.numa import choose_numa
+from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
-from fit.numa import choose_numa
+from fit.llamacpp.overrides import rules_for
 from fit.placement import Placement
-from fit.rig import HOST
-from fit.rules import rules_for
-from fit.search.board import Board, Layout
-from fit.speed import best_cpu_share, predict
-from fit.turn import Turn
+from fit.search.layout import Board, Layout
+from fit.speed.prediction import best_cpu_share, predict
+from fit.speed.workload import Turn
 from gguf_tools.model import Role
 
 

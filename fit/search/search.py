@@ -5,18 +5,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
-from fit.expert_cache import cache_is_usable, smallest_cache
+from fit.experts.cache import cache_is_usable, smallest_cache
+from fit.hardware.rig import HOST, Gpu
 from fit.job import Job
 from fit.launch import Settings
 from fit.plan import Way
-from fit.rig import HOST, Gpu
-from fit.search.board import Board, Layout
 from fit.search.candidate import Candidate, candidate, with_host_settings
-from fit.search.correction import Correction
-from fit.search.prices import Prices
-from fit.search.shares import climb, starts
-from fit.search.stock import stock_of
-from fit.turn import Turn
+from fit.search.costs import Prices
+from fit.search.feedback import Correction
+from fit.search.layer_split import climb, starts
+from fit.search.layout import Board, Layout
+from fit.search.movable import stock_of
+from fit.speed.workload import Turn
 from fit.units import MIB, round_up
 from gguf_tools.model import Role
 

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fit.rig import Family
+from fit.hardware.rig import Family
 
 FITTED_FILE = Path(__file__).with_name("fitted.json")
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from fit.expert_cache import CacheGroup, assumed_hit_rate, cache_groups
+from fit.experts.cache import CacheGroup, assumed_hit_rate, cache_groups
+from fit.hardware.rig import HOST, Rig
 from fit.launch import Launch, Settings
 from fit.placement import Placement
-from fit.rig import HOST, Rig
 from fit.speed.constants import Constants, fitted
 from fit.speed.graph import Graph, graph_of
-from fit.speed.ledger import Ledger, Work
-from fit.speed.pace import Pace
+from fit.speed.op_costs import Pace
 from fit.speed.time import Time
+from fit.speed.time_breakdown import Ledger, Work
 from gguf_tools.model import Model, Role, Tensor
 
 # Time falls in a straight line with the CPU's share, but near 1 too few experts enter the cache to keep it fresh.

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from fit.hardware.numa import reach
+from fit.hardware.rig import Card, Family, Host
 from fit.launch import Settings
-from fit.numa import reach
-from fit.rig import Card, Family, Host
 from fit.speed.constants import Constants
 from fit.speed.quants import effort
 from fit.units import GB

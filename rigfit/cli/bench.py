@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from fit.finding import Finding
+from fit.findings import Finding
 from fit.quantities import parse_context
 from gguf_tools.errors import InputError
 from rigfit.cli.launching import EngineOption, Replan, SourceArgument, exit_on_signals, plan_to_launch
@@ -17,14 +17,13 @@ from rigfit.cli.options import Json, LlamaServer, RequestOptions, RigOptions, gr
 from rigfit.cli.preset_options import SaveOptions
 from rigfit.views.bench import Steps, show_report
 from rigfit.views.console import print_json
+from runtime.bench.conversations import replay
 from runtime.bench.report import Report, benchmark
 from runtime.bench.tune import Change, Trial, changes_to_try, tune
 from runtime.bench.workload import workload_for
-from runtime.load import Save
-from runtime.presets import names_preset, save_preset
-from runtime.presets.folder import find_preset
-from runtime.presets.store import write_preset
-from runtime.replay import replay
+from runtime.presets.folder import find_preset, names_preset
+from runtime.presets.store import save_preset, write_preset
+from runtime.python_engine.load import Save
 from runtime.serve.engines import EngineChoice, choose_program, target_of
 
 MOST_CONVERSATIONS = 1024

@@ -6,17 +6,17 @@ from typing import Annotated
 
 import typer
 
+from fit.check.shell.invocation import read_words
+from fit.hardware.rig import Rig
 from fit.quantities import parse_context, parse_size
 from fit.request import Request
-from fit.rig import Rig
-from fit.script import read_words
 from gguf_tools.errors import InputError
 from rigfit.cli.options import Json, LlamaServer, RigOptions, grouped
 from rigfit.views.check import better_json, show_better
 from rigfit.views.console import print_json
 from rigfit.views.plan import show_plan
 from runtime.check import check, improve, open_script
-from runtime.target import find_llama_server, read_target
+from runtime.engine.llama_server import find_llama_server, read_target
 
 
 def register(app: typer.Typer) -> None:

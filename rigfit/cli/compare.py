@@ -8,7 +8,7 @@ from rigfit.cli.options import Json, LlamaServer, RequestOptions, RigOptions, gr
 from rigfit.views.compare import planning_status, show_comparison
 from rigfit.views.console import print_json
 from runtime.compare import compare_models
-from runtime.target import find_llama_server, read_target
+from runtime.engine.llama_server import find_llama_server, read_target
 
 Models = Annotated[
     list[str],

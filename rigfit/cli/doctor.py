@@ -4,15 +4,15 @@ import typer
 
 from rigfit.cli.options import Json, LlamaServer
 from rigfit.views.console import print_json
-from runtime.rigs import resolve_rig
-from runtime.target import find_llama_server
+from runtime.engine.llama_server import find_llama_server
+from runtime.rigs.resolve import resolve_rig
 
 
 def doctor(llama_server: LlamaServer = None, as_json: Json = False) -> None:
     """List what is wrong with this machine and engine build, each with its fix."""
     from rigfit.views.doctor import doctor_json, show_doctor
     from runtime.doctor import examine
-    from runtime.engine import find_engine
+    from runtime.engine.bindings import find_engine
 
     server, rig = find_llama_server(llama_server), resolve_rig(llama_server=llama_server)
     findings = examine(rig, server)

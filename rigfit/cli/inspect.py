@@ -9,7 +9,7 @@ from gguf_tools.summary import summarize
 from rigfit.cli.options import Json, ModelArgument
 from rigfit.views.console import print_json
 from rigfit.views.inspect import show_metadata, show_summary, show_tensors
-from runtime.models import model_findings, read_files
+from runtime.models.opening import model_findings, read_files
 
 Tensors = Annotated[bool, typer.Option("--tensors", help="Also list each tensor's type, shape, size and role.")]
 Metadata = Annotated[bool, typer.Option("--metadata", help="Also list the header's keys.")]

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
-from fit.finding import Severity
+from fit.findings import Severity
 from fit.job import Job, Target
 from fit.plan import Plan
 from gguf_tools.model import Model, Origin
@@ -18,10 +18,12 @@ from rigfit.cli.options import RequestOptions, RigOptions
 from rigfit.views.console import console
 from rigfit.views.plan import show_plan
 from rigfit.views.serve import show_findings
-from runtime.download import ensure_local
+from runtime.models.download import ensure_local
 from runtime.planning import plan_job, prepare_job
-from runtime.presets import names_preset, open_preset, plan_from_preset
 from runtime.presets.drift import require_cards, with_cores_here
+from runtime.presets.folder import names_preset
+from runtime.presets.restore import plan_from_preset
+from runtime.presets.store import open_preset
 from runtime.serve.engines import EngineChoice
 
 SourceArgument = Annotated[

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from fit.hardware.rig import Rig
 from fit.quantities import parse_context, parse_size
 from fit.request import ALL_LAYERS, Goal, Request
-from fit.rig import Rig
-from runtime.rigs import resolve_rig
+from runtime.rigs.resolve import resolve_rig
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelArgument = Annotated[

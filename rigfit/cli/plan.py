@@ -7,8 +7,8 @@ import typer
 from rigfit.cli.options import Json, LlamaServer, ModelArgument, RequestOptions, RigOptions, grouped
 from rigfit.cli.preset_options import SaveOptions
 from rigfit.views.console import console, plain, print_json
+from runtime.engine.llama_server import find_llama_server, read_target
 from runtime.planning import plan_job, prepare_job
-from runtime.target import find_llama_server, read_target
 
 Explain = Annotated[
     bool, typer.Option("--explain", help="Also show each rule, other memory, and the ways to run experts.")

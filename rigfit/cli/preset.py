@@ -6,18 +6,19 @@ from typing import Annotated
 
 import typer
 
-from fit.finding import Severity
+from fit.findings import Severity
 from gguf_tools.atomic import write_atomically
 from gguf_tools.errors import InputError
 from rigfit.cli.options import Json, LlamaServer
 from rigfit.views.console import plain, print_json
 from rigfit.views.preset import listing_json, preset_json, show_listing, show_preset
 from rigfit.views.serve import show_findings
-from runtime.presets import Preset, open_preset
+from runtime.engine.llama_server import find_llama_server, read_target
 from runtime.presets.export import Format, export, with_sampling
 from runtime.presets.folder import preset_folder, preset_names, remove_preset
+from runtime.presets.preset import Preset
 from runtime.presets.restore import saved_plan
-from runtime.target import find_llama_server, read_target
+from runtime.presets.store import open_preset
 
 PresetArgument = Annotated[str, typer.Argument(metavar="PRESET", help="A preset's name or file.")]
 

@@ -45,7 +45,7 @@ class SaveOptions:
 
     def store(self, plan: Plan) -> Path:
         """Raise DoesNotFitError for a plan that does not fit."""
-        from runtime.presets import save_preset
+        from runtime.presets.store import save_preset
 
         launch = dataclasses.replace(plan.launch, extra_args=self._extra_flags())
         plan = dataclasses.replace(plan, launch=launch)

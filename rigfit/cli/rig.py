@@ -25,12 +25,12 @@ def rig(
     from rigfit.views.rig import rig_json, show_rig
 
     if measure:
-        from runtime.detect.bandwidth import ram_bandwidth_gbs
+        from runtime.rigs.detect.bandwidth import ram_bandwidth_gbs
 
         ram_bandwidth_gbs(again=True)
     found = options.resolve(llama_server)
     if save is not None:
-        from runtime.rigfile import save_rig
+        from runtime.rigs.rigfile import save_rig
 
         save_rig(found, Path(save), force=force)
     if as_json:

@@ -12,12 +12,12 @@ from gguf_tools.errors import InputError
 from rigfit.cli.launching import Replan, SourceArgument, plan_to_launch
 from rigfit.cli.options import RequestOptions, RigOptions, grouped
 from rigfit.views import run as view
-from runtime.engine import find_engine
-from runtime.load import load_llama, require_engine, require_python_features
+from runtime.engine.bindings import find_engine
 from runtime.presets.flags import check_sampling
+from runtime.python_engine.load import load_llama, require_engine, require_python_features
 
 if TYPE_CHECKING:
-    from runtime.chat import Chat
+    from runtime.python_engine.chat import Chat
 
 _INTERRUPTED = 130  # what a shell reports for Ctrl-C
 
@@ -70,8 +70,8 @@ def run(
     with view.loading(plan, show_bar=not verbose) as on_progress:
         llama = load_llama(plan, on_progress=on_progress, on_log=view.show_log if verbose else None)
 
-    from runtime.chat import Chat
-    from runtime.enginelog import before_abort
+    from runtime.python_engine.chat import Chat
+    from runtime.python_engine.engine_log import before_abort
 
     before_abort(view.show_abort_and_exit)
     with contextlib.closing(llama):

@@ -8,9 +8,8 @@ import typer
 from rigfit.cli.launching import EngineOption, Replan, SourceArgument, exit_on_signals, plan_to_launch
 from rigfit.cli.options import LlamaServer, RequestOptions, RigOptions, grouped
 from rigfit.views.serve import show_findings, show_log_line, show_ready, show_retry, show_start
-from runtime.load import Save, require_python_features
-from runtime.presets import names_preset
-from runtime.presets.folder import find_preset
+from runtime.presets.folder import find_preset, names_preset
+from runtime.python_engine.load import Save, require_python_features
 from runtime.serve.endpoint import DEFAULT_HOST, choose_endpoint
 from runtime.serve.engines import (
     EngineChoice,

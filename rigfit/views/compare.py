@@ -7,8 +7,8 @@ from pathlib import PurePath
 from rich.table import Table
 from rich.text import Text
 
-from fit.comparison import Candidate, Comparison
-from fit.finding import Finding, Severity
+from fit.compare import Candidate, Comparison
+from fit.findings import Finding, Severity
 from fit.units import show_size
 from gguf_tools.model import Origin
 from gguf_tools.shards import stem

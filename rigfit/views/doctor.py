@@ -8,12 +8,12 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
-from fit.finding import Finding, Severity
-from fit.rig import Rig
+from fit.findings import Finding, Severity
+from fit.hardware.rig import Rig
 from rigfit.views.console import console, plain, print_trimmed
 from rigfit.views.findings import findings_list
 from rigfit.views.rig import host_line
-from runtime.engine import Engine
+from runtime.engine.bindings import Engine
 
 
 def doctor_json(engine: Engine | None, server: Path | None, findings: Sequence[Finding]) -> dict[str, object]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from rich.table import Table
 from rich.text import Text
 
-from fit.finding import Finding, Severity
+from fit.findings import Finding, Severity
 from rigfit.views.console import plain
 
 _MARKS = {Severity.NOTE: ("-", "dim"), Severity.WARNING: ("!", "bold yellow"), Severity.ERROR: ("x", "bold red")}

@@ -7,7 +7,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from fit.finding import Finding
+from fit.findings import Finding
 from fit.units import show_size
 from gguf_tools.kinds import Kind, describe
 from rigfit.views.console import console, plain, print_trimmed

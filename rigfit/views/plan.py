@@ -9,12 +9,12 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fit.finding import Severity
+from fit.findings import Severity
+from fit.hardware.rig import HOST
+from fit.llamacpp.overrides import rule_effects
+from fit.memory.breakdown import DeviceUse
 from fit.plan import Plan
-from fit.rig import HOST
-from fit.rules import rule_effects
 from fit.units import GIB, MIB, show_size
-from fit.usage import DeviceUse
 from gguf_tools.model import Role
 from rigfit.views.console import console, plain, print_trimmed
 from rigfit.views.findings import findings_list

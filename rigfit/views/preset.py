@@ -7,12 +7,12 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
-from fit.finding import error
+from fit.findings import error
 from fit.plan import Plan
 from rigfit.views.console import console, plain
 from rigfit.views.findings import findings_list
 from rigfit.views.plan import show_plan
-from runtime.presets import Preset
+from runtime.presets.preset import Preset
 
 
 def _cards(preset: Preset) -> str:

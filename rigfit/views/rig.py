@@ -6,8 +6,8 @@ from dataclasses import asdict
 from rich.table import Table
 from rich.text import Text
 
-from fit.catalogue import slot_name
-from fit.rig import HOST, Gpu, Host, Rig
+from fit.hardware.catalogue import slot_name
+from fit.hardware.rig import HOST, Gpu, Host, Rig
 from fit.units import MIB, show_size
 from rigfit.views.console import console, plain, print_trimmed
 from rigfit.views.findings import findings_list

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, NoReturn
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 from rich.text import Text
 
-from fit.finding import warning
+from fit.findings import warning
 from fit.plan import Plan
 from fit.units import show_size
 from rigfit.views.console import console, plain
 from rigfit.views.findings import findings_list
 
 if TYPE_CHECKING:
-    from runtime.chat import Reply
+    from runtime.python_engine.chat import Reply
 
 _MARK = "> "
 # Each flush wakes the reader, which takes a core from the engine. This is too short to see.

@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from fit.finding import Finding, warning
+from fit.findings import Finding, warning
+from fit.hardware.rig import HOST
 from fit.plan import Plan
-from fit.rig import HOST
 from fit.units import show_size
 from gguf_tools.errors import EngineError
 from rigfit.views.console import console, plain

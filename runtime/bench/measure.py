@@ -11,7 +11,7 @@ import psutil
 from fit.plan import Plan
 from gguf_tools.errors import EngineError
 from runtime.bench.workload import Measurement, Workload, filled, long_enough, steady_rate
-from runtime.rpc import require_workers
+from runtime.rigs.rpc import require_workers
 from runtime.serve.child import Child
 from runtime.serve.endpoint import Endpoint
 from runtime.serve.engines import Service, python_invocation

@@ -5,16 +5,16 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from fit.finding import Finding
+from fit.findings import Finding
+from fit.hardware.rig import Calibration
 from fit.plan import Plan
-from fit.rig import Calibration
-from fit.speed import Speed
+from fit.speed.prediction import Speed
+from runtime.bench.calibrate import calibrated, crowded, shortfalls, why_not_calibrate
+from runtime.bench.conversations import ReplayResult
 from runtime.bench.measure import cpu_seconds_of_others, measure
 from runtime.bench.tune import Trial
-from runtime.bench.verdict import calibrated, crowded, shortfalls, why_not_calibrate
 from runtime.bench.workload import Measurement, Workload, predicted
-from runtime.calibration import store_calibration
-from runtime.replay import ReplayResult
+from runtime.rigs.calibration import store_calibration
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 
+from fit.hardware.numa import choose_numa, reach
+from fit.hardware.rig import HOST
 from fit.launch import NumaPolicy
-from fit.numa import choose_numa, reach
 from fit.plan import Plan
-from fit.rig import HOST
-from fit.turn import turn_for
+from fit.speed.workload import turn_for
 from fit.units import MIB, show_size
 from gguf_tools.errors import EngineError, InputError
 from gguf_tools.model import Role
 from runtime.bench.measure import measure
 from runtime.bench.workload import Measurement, Workload
-from runtime.detect.host import usable_cores
 from runtime.planning import assess_launch, plan_job
+from runtime.rigs.detect.host import usable_cores
 
 WORTHWHILE = 1.03  # a smaller gain is within the noise of one measurement
 LEAST_UBATCH = 64

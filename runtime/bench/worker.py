@@ -9,7 +9,7 @@ from fit.plan import Plan
 from gguf_tools.errors import RigfitError
 from runtime.bench.measure import RESULT_MARK
 from runtime.bench.workload import Measurement, Workload, filled, long_enough, steady_rate
-from runtime.load import load_llama
+from runtime.python_engine.load import load_llama
 from runtime.serve.engines import receive_order
 from runtime.serve.server import some_tokens
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from fit.plan import Plan
-from fit.speed import Speed, predict
+from fit.speed.prediction import Speed, predict
 from gguf_tools.errors import InputError
 
 WARM_UP_TOKENS = 32

@@ -3,21 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fit.finding import Finding, warning
+from fit.findings import Finding, warning
+from fit.hardware.rig import HOST, Gpu, Rig
+from fit.hardware.rpc import endpoints
 from fit.job import Job, Target
 from fit.launch import CELL_STEP, Launch
 from fit.placement import Placement, Rule
 from fit.plan import Plan
-from fit.remote import endpoints
-from fit.rig import HOST, Gpu, Rig
 from fit.units import round_up, show_size
 from gguf_tools.errors import DoesNotFitError
 from gguf_tools.model import Model
-from runtime.calibration import stored_calibration
-from runtime.detect.host import usable_cores
 from runtime.presets.preset import Preset, engine_versions, fingerprint
-from runtime.rigs import resolve_rig
-from runtime.rpc import with_workers
+from runtime.rigs.calibration import stored_calibration
+from runtime.rigs.detect.host import usable_cores
+from runtime.rigs.resolve import resolve_rig
+from runtime.rigs.rpc import with_workers
 
 
 def this_machine(planned: Rig, placement: Placement, llama_server: str | None) -> Rig:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from fit.command.options import Given, from_arguments
+from fit.llamacpp.options import Given, from_arguments
 from fit.plan import Plan
 from gguf_tools.errors import InputError
 from runtime.presets.flags import sampling_flags

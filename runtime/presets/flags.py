@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fit.command.options import Given, from_arguments, similar_flag
+from fit.llamacpp.options import Given, from_arguments, similar_flag
 from gguf_tools.errors import InputError
 
 
@@ -32,7 +32,7 @@ SAMPLERS = {
     "seed": Sampler("--seed", 0, 2**32 - 2, whole=True),
 }
 
-# By their first names in fit/command/options.csv. Their other names and their negations count too.
+# By their first names in fit/llamacpp/options.csv. Their other names and their negations count too.
 _SAFE = """
     --alias --tags --predict --keep --timeout --threads-http --sse-ping-interval --metrics --slots --ui --warmup --poll
     --context-shift --cache-prompt --cache-reuse --cont-batching --slot-prompt-similarity --special --spm-infill

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from gguf_tools.errors import InputError
-from runtime.home import data_folder
+from runtime.paths import data_folder
 
 SUFFIX = ".toml"
 # No separator and no leading dot, so a name cannot leave the folder. Nor may it pass for a file or a Windows device.

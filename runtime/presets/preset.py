@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from fit.hardware.rig import Rig
 from fit.job import Target
 from fit.launch import Launch
+from fit.memory.breakdown import DeviceUse
 from fit.plan import Plan
 from fit.request import Request
-from fit.rig import Rig
-from fit.speed import Speed
-from fit.usage import DeviceUse
+from fit.speed.prediction import Speed
 from gguf_tools.model import Model
-from runtime.engine import find_engine
+from runtime.engine.bindings import find_engine
 
 FORMAT = 1
 

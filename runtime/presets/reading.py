@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fit.command.patterns import portable_pattern
+from fit.hardware.rig import HOST
 from fit.launch import Launch, NumaPolicy, Settings
+from fit.llamacpp.patterns import portable_pattern
+from fit.memory.breakdown import Cost, DeviceUse
 from fit.placement import Placement, Rule
 from fit.request import Request
-from fit.rig import HOST
-from fit.speed import Speed
-from fit.usage import Cost, DeviceUse
+from fit.speed.prediction import Speed
 from gguf_tools.errors import InputError
 from runtime.presets.flags import check_extra_flags, check_sampling
 from runtime.presets.preset import FORMAT, ModelIdentity, Outcome, Preset, anchored, anchored_request, is_path
 from runtime.presets.schema import OutcomeTable, PlacementTable, PresetFile, SettingsTable
-from runtime.rigfile import rig_from_table
+from runtime.rigs.rigfile import rig_from_table
 from runtime.userfile import Source, require_format, validate
 
 

@@ -4,23 +4,23 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fit.command.patterns import require_quick
-from fit.command.refusals import refuse_cache
-from fit.finding import Finding, warning
+from fit.check.refusals import refuse_cache
+from fit.findings import Finding, warning
+from fit.hardware.rig import Rig
+from fit.hardware.rpc import endpoints
 from fit.job import Job, Target
 from fit.launch import Launch
+from fit.llamacpp.overrides import place
+from fit.llamacpp.patterns import require_quick
 from fit.plan import Plan
-from fit.remote import endpoints
 from fit.request import Request
-from fit.rig import Rig
-from fit.rules import place
 from gguf_tools.errors import DoesNotFitError, InputError, RigfitError
 from gguf_tools.model import Model, Origin
-from runtime.calibration import stored_calibration
 from runtime.planning import assess_launch, plan_job, prepare_job
 from runtime.presets import drift
 from runtime.presets.folder import preset_folder
 from runtime.presets.preset import Preset
+from runtime.rigs.calibration import stored_calibration
 
 
 def plan_from_preset(

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from fit.cache import CACHE_TYPES
-from fit.command.reading import LOAD_MODES, MOST_DEVICES, MOST_RULES, MOST_SLOTS
+from fit.llamacpp.read_args import LOAD_MODES, MOST_DEVICES, MOST_RULES, MOST_SLOTS
+from fit.memory.kv_cache import CACHE_TYPES
 from fit.quantities import MAX_CONTEXT, parse_context
 from fit.request import ALL_LAYERS, Goal
 from fit.units import MIB

@@ -6,13 +6,13 @@ from typing import Any
 
 import tomli_w
 
+from fit.hardware.rig import HOST
 from fit.launch import Launch
+from fit.memory.breakdown import DeviceUse
 from fit.quantities import exact_size
-from fit.rig import HOST
-from fit.usage import DeviceUse
 from gguf_tools.errors import InputError
 from runtime.presets.preset import FORMAT, Preset
-from runtime.rigfile import rig_to_table
+from runtime.rigs.rigfile import rig_to_table
 
 _HEADER = """\
 # A rigfit preset, for `rigfit run`, `serve` and `bench`. A launch uses [placement] and [settings] as they stand;

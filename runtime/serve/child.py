@@ -15,7 +15,7 @@ from typing import IO
 
 from fit.launch import NumaPolicy
 from gguf_tools.errors import EngineError
-from runtime.numa import apply_policy
+from runtime.rigs.numa import apply_policy
 
 STOP_GRACE_S = 5.0  # llama-server waits for open streams before it exits
 _PR_SET_PDEATHSIG = 1  # linux/prctl.h
@@ -23,7 +23,7 @@ _KILLED = -9  # by the kernel's out-of-memory killer, most likely
 _NO_MEMORY = re.compile(
     # The engine's wordings: ggml-alloc.c, llama-model.cpp, ggml-cuda.cu, and Vulkan's result codes.
     r"out of memory|(failed|unable) to allocate|ErrorOutOf\w+Memory|bad_alloc|insufficient memory|MemoryError"
-    r"|free now, and the plan needs",  # runtime/load/devices.py, which looks before the engine tries
+    r"|free now, and the plan needs",  # runtime/python_engine/devices.py, which looks before the engine tries
     re.IGNORECASE,
 )
 # What the engine does without at no cost in memory, and a model's metadata.

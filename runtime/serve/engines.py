@@ -12,19 +12,19 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from fit.finding import Finding, warning
+from fit.findings import Finding, warning
 from fit.job import Target
 from fit.plan import Plan
 from gguf_tools.errors import EngineError, InputError
-from runtime.engine import find_engine
-from runtime.load import Save, require_engine
+from runtime.engine.bindings import find_engine
+from runtime.engine.llama_server import find_llama_server, read_target
 from runtime.presets.export import with_sampling
 from runtime.presets.preset import preset_of
-from runtime.rigs import resolve_rig
+from runtime.python_engine.load import Save, require_engine
+from runtime.rigs.resolve import resolve_rig
 from runtime.serve.child import Invocation
 from runtime.serve.endpoint import Endpoint
 from runtime.serve.inherited import clean_environment, without_keys
-from runtime.target import find_llama_server, read_target
 
 _ROOT = Path(__file__).resolve().parents[2]
 _PYTHON_SERVER_NEEDS = ("fastapi", "uvicorn", "sse_starlette", "starlette_context", "pydantic_settings")
@@ -98,7 +98,7 @@ def server_invocation(plan: Plan, service: Service) -> Invocation:
         "sampling": dict(service.sampling),
         "save": service.save,
     }
-    return replace(python_invocation("runtime.serve.python_server", plan, order), secret=service.endpoint.key)
+    return replace(python_invocation("runtime.serve.python_worker", plan, order), secret=service.endpoint.key)
 
 
 def _llama_server(plan: Plan, service: Service, program: Path) -> Invocation:

@@ -9,8 +9,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from fit.command.options import known_options
-from fit.finding import Finding, warning
+from fit.findings import Finding, warning
+from fit.llamacpp.options import known_options
 from runtime.presets.flags import SAFE_FLAGS
 from runtime.serve.endpoint import KEY_FILE_VARIABLE, KEY_VARIABLES
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from fit.hardware.rig import HOST
 from fit.plan import Plan
-from fit.rig import HOST
 from fit.units import GIB, MIB, round_up, show_size
 from gguf_tools.errors import DoesNotFitError
 from runtime.planning import plan_job

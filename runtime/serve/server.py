@@ -9,7 +9,7 @@ import httpx
 
 from fit.plan import Plan
 from gguf_tools.errors import EngineError
-from runtime.rpc import require_workers
+from runtime.rigs.rpc import require_workers
 from runtime.serve.child import Child, OutOfMemoryError
 from runtime.serve.endpoint import Endpoint
 from runtime.serve.engines import Service, server_invocation

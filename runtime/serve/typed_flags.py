@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from fit.command import read_command
-from fit.command.options import is_secret
-from fit.finding import Finding
+from fit.findings import Finding
+from fit.llamacpp.options import is_secret
+from fit.llamacpp.read_args import read_command
 from gguf_tools.errors import InputError
 from runtime.presets.flags import spelled_flags
 

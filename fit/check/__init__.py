@@ -1,0 +1,1 @@
+"""What a hand-written launch would do, and what is wrong with it."""

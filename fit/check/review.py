@@ -1,0 +1,120 @@
+"""What a command wastes or gets wrong, once its memory is known."""
+
+from collections.abc import Iterator
+
+from fit.findings import Finding, warning
+from fit.hardware.numa import reach
+from fit.hardware.rig import HOST
+from fit.llamacpp.overrides import rule_effects
+from fit.llamacpp.read_args import Command
+from fit.memory.host import saved_bytes
+from fit.plan import Plan
+from fit.speed.processors import THREADS_PER_CORE
+from fit.units import GIB, MIB, show_size
+from gguf_tools.model import Role
+
+FIT_MARGIN = 1024 * MIB  # what `--fit` leaves on each device (common/common.h)
+IDLE_WORTH_SAYING = 2 * GIB
+USUAL_CONTEXT = 32768
+
+
+def review(command: Command, plan: Plan) -> tuple[Finding, ...]:
+    checks = (_unmatched_rules, _idle_vram, _context, _fit, _tensor_split, _threads, _saved_state, _draft)
+    return tuple(finding for check in checks for finding in check(command, plan))
+
+
+def _unmatched_rules(command: Command, plan: Plan) -> Iterator[Finding]:
+    model, rules = plan.job.model, plan.launch.placement.rules
+    effects = list(zip(command.overrides, rules, rule_effects(model, rules), strict=True))
+    useful = {override.origin for override, _, tensors in effects if tensors}
+    idle = {override.origin: rule for override, rule, _ in effects if override.origin not in useful}
+    pipelining = " It still turns pipeline parallelism off." * (not useful and len(plan.launch.placement.devices) > 1)
+    for origin, rule in idle.items():
+        if rule_effects(model, [rule])[0]:
+            message = f"{origin[:120]} moves nothing: earlier rules take all that it matches."
+            yield warning("rule-matches-nothing", message, "The first match wins: put the narrower rule first.")
+        else:
+            message = f"{origin[:120]} matches no tensor of this model.{pipelining}"
+            yield warning("rule-matches-nothing", message, "`rigfit inspect` shows what the model holds.")
+
+
+def _idle_vram(command: Command, plan: Plan) -> Iterator[Finding]:
+    model, placement = plan.job.model, plan.launch.placement
+    read = [tensor for tensor in model.tensors if tensor.role is not Role.EMBEDDING]
+    in_ram = [tensor for tensor in read if placement.device_of(tensor) == HOST]
+    unused = [gpu for gpu in plan.job.rig.gpus if gpu.name not in placement.devices and not gpu.remote]
+    idle = sum(use.spare_bytes for use in plan.devices if use.name != HOST) + sum(gpu.free_bytes for gpu in unused)
+    size = sum(tensor.size for tensor in in_ram)
+    if idle >= IDLE_WORTH_SAYING and size >= IDLE_WORTH_SAYING // 8:
+        what = "experts" if 2 * sum(t.size for t in in_ram if t.role is Role.EXPERT) > size else "weights"
+        message = f"{show_size(idle)} of VRAM sits idle while {show_size(size)} of {what} are read from RAM."
+        yield warning("idle-vram", message, "`rigfit plan` fills it.")
+
+
+def _context(command: Command, plan: Plan) -> Iterator[Finding]:
+    settings, trained = plan.launch.settings, plan.job.model.context_length
+    cache = sum(use.cache_bytes for use in plan.devices) - settings.moe_cache * (plan.speed.hit_rate is not None)
+    if not command.context and settings.context > USUAL_CONTEXT and cache >= GIB:
+        asked = "that the command never asks for" if command.context is None else "that -c 0 stands for"
+        message = f"{show_size(cache)} holds a context of {settings.context} tokens {asked}: the model's longest."
+        yield warning("oversized-context", message, f"Set -c to what you use, such as -c {USUAL_CONTEXT}.")
+    elif trained and settings.context > trained * settings.sequences and not _stretches(command):
+        message = f"-c {settings.context} is more than can be used: a slot stops at the model's {trained} tokens."
+        yield warning("oversized-context", message, f"Set -c {trained * settings.sequences} or less.")
+    if settings.streams > 1:
+        message = f"-c is shared out: each of the {settings.sequences} slots holds {settings.sequence_cells} tokens."
+        yield Finding("context-per-slot", message)
+
+
+def _stretches(command: Command) -> bool:
+    return any(word.startswith(("--rope", "--yarn", "--override-kv")) for word in command.extra_args)
+
+
+def _fit(command: Command, plan: Plan) -> Iterator[Finding]:
+    """common/fit.cpp: it first shrinks an unset context, and then places layers unless the command does."""
+    gpus = [use for use in plan.devices if use.name != HOST]
+    left = [use.spare_bytes + use.allowance_bytes - use.shortfall_bytes for use in gpus or plan.devices]
+    placed = command.gpu_layers is not None or any(command.tensor_split) or command.overrides or not gpus
+    changes = ["shrink the context"] * (command.context is None) + ["move layers or experts to RAM"] * (not placed)
+    if command.fit and changes and min(left) < FIT_MARGIN:
+        yield warning(
+            "fit-would-change",
+            f"--fit is on, so llama-server would {' or '.join(changes)}. These figures are for --fit off.",
+            "Give -c and -ngl, or add --fit off.",
+        )
+
+
+def _tensor_split(command: Command, plan: Plan) -> Iterator[Finding]:
+    devices, shares = plan.launch.placement.devices, command.tensor_split
+    if any(shares[len(devices) :]):
+        message = f"-ts has {len(shares)} values, but the devices in use number {len(devices)}. The rest are ignored."
+        yield warning("tensor-split-length", message)
+    elif any(shares) and len(shares) < len(devices):
+        yield warning("tensor-split-length", f"-ts has no value for {devices[len(shares)]}, which gets no layers.")
+
+
+def _threads(command: Command, plan: Plan) -> Iterator[Finding]:
+    settings = plan.launch.settings
+    cores = reach(plan.job.rig.host, settings.numa).cores
+    if settings.threads > cores * THREADS_PER_CORE:
+        message = f"{settings.threads} threads have {cores} cores to run on, and wait for each other."
+        yield warning("too-many-threads", message, f"Use -t {cores}.")
+
+
+def _saved_state(command: Command, plan: Plan) -> Iterator[Finding]:
+    host = plan.devices[-1]
+    if 0 < host.shortfall_bytes <= (saved := saved_bytes(host)):
+        message = f"RAM holds the model, but not the {show_size(saved)} that saved prompts and checkpoints may grow to."
+        yield warning("saved-state-too-large", message, "Lower --cache-ram or --ctx-checkpoints.")
+
+
+def _draft(command: Command, plan: Plan) -> Iterator[Finding]:
+    holder = plan.launch.settings.draft_device
+    if command.draft and holder and len(command.draft_devices or ()) > 1:
+        message = f"The draft model is counted whole on {holder}, but this command spreads it over several GPUs."
+        yield warning("draft-spread", message, f"Use --spec-draft-device {holder}, so that these figures hold.")
+    elif command.draft and not holder and not any(command.tensor_split):
+        message = "The draft model is split by the memory that the model leaves free, but is counted as the model is."
+        yield warning("draft-spread", message, "Add -ts or --spec-draft-device, so that these figures hold.")
+    if command.draft or command.mtp:
+        yield Finding("draft-gain-not-modelled", "The speeds leave out what drafting gains, which depends on the text.")

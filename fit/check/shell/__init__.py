@@ -1,0 +1,1 @@
+"""Reading a launch script without running it."""

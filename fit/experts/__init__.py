@@ -1,0 +1,1 @@
+"""Experts in RAM: the expert cache, and the ways to run them."""

@@ -1,0 +1,132 @@
+"""The engine's expert cache (src/llama-moe-cache.cpp): the layers it takes, its split and its hit rate."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from fit.hardware.rig import HOST
+from fit.launch import Settings
+from fit.llamacpp.limits import GPU_ALIGNMENT
+from fit.placement import Placement
+from fit.units import MIB, round_up
+from gguf_tools.model import Model, Tensor
+
+MOST_ZERO_SLOTS = 64
+# The assumed hit rate is the cached fraction to this power: 23% for an eighth, 38% for a quarter. One model's traces
+# give 67% and 81% (llama.cpp pull request 27861), but the rate depends on the model and on the text.
+HIT_RATE_POWER = 0.7
+_BANKS = ("gate_up", "gate", "up", "down")
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers on one card whose experts have the same types and shapes. They share their slots."""
+
+    device: str
+    layers: tuple[int, ...]
+    tensors: tuple[Tensor, ...]  # the first layer's
+    slots: int = 0  # one expert each; 0: the engine drops the group
+
+    @property
+    def host_bytes(self) -> int:
+        return len(self.layers) * sum(tensor.size for tensor in self.tensors)
+
+    @property
+    def experts(self) -> int:
+        """How many there are in each layer."""
+        return self.tensors[0].shape[2]
+
+    @property
+    def fraction(self) -> float:
+        return self.slots / (len(self.layers) * self.experts)
+
+    def bytes_for(self, slots: int) -> int:
+        return sum(round_up(tensor.size // self.experts * slots, GPU_ALIGNMENT) for tensor in self.tensors)
+
+
+def cache_groups(model: Model, placement: Placement, settings: Settings) -> list[CacheGroup]:
+    """Return the groups that the engine forms for these settings, each with its slots."""
+    if not settings.moe_cache:
+        return []
+    spare = _spare_slots(model, settings)
+    return [
+        replace(group, slots=_slots(model, group, int(settings.moe_cache * share), spare))
+        for group, share in _budget_shares(model, placement)
+    ]
+
+
+def cache_shares(model: Model, placement: Placement, total_bytes: int) -> dict[str, int]:
+    """Return the most that each card gives to a cache of this size; nothing if no layer is eligible."""
+    shares: dict[str, int] = {}
+    for group, share in _budget_shares(model, placement):
+        whole = group.bytes_for(len(group.layers) * group.experts + min(model.experts_used, MOST_ZERO_SLOTS) + 1)
+        shares[group.device] = shares.get(group.device, 0) + min(whole, math.ceil(total_bytes * share))
+    return shares
+
+
+def cache_is_usable(model: Model, placement: Placement, settings: Settings) -> bool:
+    """Return whether the engine starts with this cache and caches at least one layer."""
+    return any(group.slots for group in cache_groups(model, placement, settings))
+
+
+def smallest_cache(model: Model, placement: Placement, settings: Settings) -> int:
+    """Return the least size, in bytes of whole MiB, that caches every eligible layer; 0 if there is none."""
+    slots = model.experts_used + _spare_slots(model, settings)
+    needs = [group.bytes_for(slots) / share for group, share in _budget_shares(model, placement)]
+    return round_up(math.floor(max(needs)) + 1, MIB) if needs else 0
+
+
+def assumed_hit_rate(model: Model, group: CacheGroup) -> float:
+    """Return a cautious hit rate, for when none was measured."""
+    if group.slots < len(group.layers) * model.experts_used:
+        return 0.0  # the layers evict each other's experts before the next token comes
+    return math.pow(group.fraction, HIT_RATE_POWER)
+
+
+def _spare_slots(model: Model, settings: Settings) -> int:
+    """One slot is padding, and the misses that the CPU computes read slots of zeros."""
+    return 1 + (min(model.experts_used, MOST_ZERO_SLOTS) if settings.moe_cpu_share > 0 else 0)
+
+
+def _slots(model: Model, group: CacheGroup, budget: int, spare: int) -> int:
+    expert_bytes = max(1, sum(tensor.size // group.experts for tensor in group.tensors))
+    slots = min(budget // expert_bytes - spare, len(group.layers) * group.experts)
+    while slots > 0 and group.bytes_for(slots + spare) > budget:
+        slots -= 1
+    return slots if slots >= model.experts_used else 0
+
+
+def _budget_shares(model: Model, placement: Placement) -> list[tuple[CacheGroup, float]]:
+    """Split the whole among cards by `-ts`, and then among each card's groups by bytes."""
+    groups = _eligible_groups(model, placement)
+    host_bytes = {group.device: sum(g.host_bytes for g in groups if g.device == group.device) for group in groups}
+    split = {
+        name: part for name, part in zip(placement.devices, placement.tensor_split, strict=True) if name in host_bytes
+    }
+    return [
+        (group, split[group.device] / sum(split.values()) * group.host_bytes / host_bytes[group.device])
+        for group in groups
+    ]
+
+
+def _eligible_groups(model: Model, placement: Placement) -> list[CacheGroup]:
+    """A layer is eligible if it is on a card and all its experts are in RAM."""
+    members: dict[tuple[object, ...], list[int]] = {}
+    banks = _expert_banks(model)
+    for index, tensors in banks.items():
+        device = placement.slots[index]
+        if device != HOST and all(placement.moved.get(tensor.name) == HOST for tensor in tensors):
+            members.setdefault((device, *((tensor.type.id, tensor.shape) for tensor in tensors)), []).append(index)
+    return [CacheGroup(placement.slots[found[0]], tuple(found), banks[found[0]]) for found in members.values()]
+
+
+@lru_cache(maxsize=32)
+def _expert_banks(model: Model) -> Mapping[int, tuple[Tensor, ...]]:
+    banks = {}
+    for index, layer in enumerate(model.layers):
+        found = (model.by_name.get(f"blk.{index}.ffn_{bank}_exps.weight") for bank in _BANKS)
+        tensors = tuple(tensor for tensor in found if tensor and len(tensor.shape) > 2 and tensor.size)
+        if tensors and model.experts_used and not layer.predicts_next:
+            banks[index] = tensors
+    return banks

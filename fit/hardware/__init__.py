@@ -1,0 +1,1 @@
+"""What a rig is made of: cards, RAM, NUMA nodes and RPC workers."""

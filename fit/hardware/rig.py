@@ -1,0 +1,125 @@
+"""The hardware that a plan is for."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fit.findings import Finding
+
+HOST = "Host"
+
+
+class Family(StrEnum):
+    """Cards that the engine runs with the same kernels."""
+
+    PASCAL = "pascal"  # compute capability 6.1 and Maxwell: slow FP16
+    PASCAL_FP16 = "pascal-fp16"  # 6.0, the P100: fast FP16, no dp4a
+    VOLTA = "volta"
+    TURING = "turing"
+    AMPERE = "ampere"
+    ADA = "ada"
+    HOPPER = "hopper"
+    BLACKWELL = "blackwell"
+    AMD = "amd"
+    APPLE = "apple"
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Card:
+    """A kind of GPU, by its maker's peak figures."""
+
+    name: str
+    family: Family
+    total_bytes: int
+    bandwidth_gbs: float
+    fp32_tflops: float
+    link_gbs: float  # to the host, one way, in the best slot
+    compute_capability: tuple[int, int] | None = None
+    unified: bool = False  # it has no memory of its own: it and the host draw on one pool
+    known: bool = True  # False: the speed figures are guesses
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Where an RPC device is."""
+
+    endpoint: str  # host:port
+    index: int = 0  # among that server's devices
+    latency_s: float = 0.0005  # one round trip
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str  # the engine's: CUDA0, Vulkan1, RPC0
+    card: Card
+    free_bytes: int  # as `llama-server --list-devices` shows it: the driver's context is already taken off
+    link_gbs: float  # as installed; for a remote device, the network's
+    uuid: str | None = None
+    pci_address: str | None = None
+    numa_node: int | None = None
+    display: bool = False
+    ecc: bool | None = None
+    remote: Remote | None = None
+    pcie: tuple[int, int] | None = None  # the generation and lanes behind `link_gbs`, if they are known
+
+    @property
+    def backend(self) -> str:
+        return self.name.rstrip("0123456789")
+
+    @property
+    def shares_ram(self) -> bool:
+        """Whether what it holds comes out of this machine's RAM."""
+        return self.card.unified and not self.remote
+
+    @property
+    def buffer_name(self) -> str:
+        """The name that `-ot` takes (ggml-rpc.cpp, ggml_backend_rpc_buffer_type)."""
+        return f"RPC{self.remote.index}[{self.remote.endpoint}]" if self.remote else self.name
+
+
+@dataclass(frozen=True)
+class NumaNode:
+    id: int
+    cores: int  # physical, within the affinity mask; 0 for a node that is only memory
+    ram_bytes: int  # available; 0 for a node that is a GPU's memory
+    socket: int | None = None  # None: a socket of its own
+
+
+@dataclass(frozen=True)
+class Host:
+    ram_bytes: int  # what may be used
+    bandwidth_gbs: float  # the peak of all channels on all nodes
+    cores: int  # physical
+    nodes: tuple[NumaNode, ...] = ()  # empty: one node
+    numa_balancing: bool = False
+    memlock_bytes: int | None = None  # None: unlimited or unknown
+    disk_gbs: float = 2.0
+    confined: bool = False  # an affinity mask leaves out some CPUs
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What `rigfit bench` measured on a rig: real time over modelled time, by kind of work."""
+
+    cpu_decode: float = 1.0
+    cpu_prefill: float = 1.0
+    gpu_decode: float = 1.0
+    gpu_prefill: float = 1.0
+
+
+@dataclass(frozen=True)
+class Rig:
+    gpus: tuple[Gpu, ...]
+    host: Host
+    detected: bool = False  # the cards are this machine's, as they are now
+    env: tuple[tuple[str, str], ...] = ()  # variables under which the devices have these names
+    calibration: Calibration | None = None
+    findings: tuple[Finding, ...] = ()
+
+    def first_local(self, order: Iterable[str]) -> str | None:
+        """Return the card that computes prompts for weights in RAM: RPC devices take no such work."""
+        return next((name for name in order if not self.gpu(name).remote), None)
+
+    def gpu(self, name: str) -> Gpu:
+        return next(gpu for gpu in self.gpus if gpu.name == name)

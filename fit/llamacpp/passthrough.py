@@ -1,0 +1,99 @@
+"""The flags that have no bearing on the plan: passing them on, and what is wrong with how flags are written."""
+
+import ipaddress
+from collections.abc import Iterator, Sequence
+
+from fit.findings import Finding, error, warning
+from fit.job import Target
+from fit.llamacpp.options import Given, is_secret, similar_flag
+
+# Pasted as it is, this stops the server, where a made-up key would start one that anybody can use.
+KEY_PLACEHOLDER = ("--api-key-file", "FILE-WITH-YOUR-KEY")
+_RENAMED = {"--draft-min": "--spec-draft-n-min"}
+# They change what the engine allocates, in ways that a launch cannot express.
+_NOT_COUNTED = (
+    "--control-vector",
+    "--control-vector-scaled",
+    "--ple",
+    "--lazy-mode",
+    "--backend-sampling",
+    "--image-max-tokens",
+    "--spec-draft-type-k",
+    "--spec-draft-type-v",
+    "--spec-draft-override-tensor",
+    "--spec-draft-cpu-moe",
+    "--spec-draft-n-cpu-moe",
+    "--spec-draft-n-ubatch",
+)
+
+
+def passed_on(unread: Sequence[Given], target: Target) -> Iterator[str]:
+    """Yield these options again, without secrets and without what the engine has dropped."""
+    for given in unread:
+        if given.name == "--api-key":
+            yield from KEY_PLACEHOLDER
+        elif _is_removed(given, target):
+            yield from (_RENAMED[given.name], given.value) if given.name in _RENAMED else ()
+        elif given.option is None:
+            yield from given.words if given.spelling.startswith("-") and not is_secret(given.name) else ()
+        elif not is_secret(given.name) and (given.positive or given.option.negations):
+            yield from given.words
+
+
+def spelling_findings(given: Sequence[Given], target: Target) -> Iterator[Finding]:
+    for place, use in enumerate(given):
+        if _is_removed(use, target) and use.option:
+            yield error(
+                "removed-flag", f"{use.spelling} was removed: llama-server exits on it.", use.option.instead or ""
+            )
+        elif use.option is None:
+            yield from _unknown(use, given[place - 1] if place else None, target)
+        elif use.slip:
+            yield error("old-spelling", f"llama-server exits on {use.spelling} as it is written.", f"Write {use.slip}.")
+        elif use.spelling.startswith("-") and not target.knows(_as_listed(use)):
+            yield error("unknown-flag", f"This llama-server has no {use.spelling}, and exits on it.", "Update it.")
+        if use.name in _NOT_COUNTED:
+            yield warning("not-counted", f"{use.spelling} can change the memory that is needed, and is not counted.")
+        if use.name == "--api-key" or (use.spelling.startswith("-") and use.values and is_secret(use.name)):
+            remedy = f"Put your key's file in place of {KEY_PLACEHOLDER[1]}." * (use.name == "--api-key")
+            yield Finding("secret-hidden", f"The value of {use.spelling} is left out of all that is printed.", remedy)
+    yield from _open_port(given)
+
+
+def _as_listed(given: Given) -> str:
+    return given.spelling.replace("_", "-")
+
+
+def _is_removed(given: Given, target: Target) -> bool:
+    still_there = target.flags is not None and _as_listed(given) in target.flags
+    return given.option is not None and given.option.instead is not None and not still_there
+
+
+def _unknown(given: Given, before: Given | None, target: Target) -> Iterator[Finding]:
+    if not given.spelling.startswith("-"):
+        # The word itself is not shown: it may be the second half of a key.
+        where = f"after {before.spelling}" if before and before.spelling.startswith("-") else "among the flags"
+        yield error("stray-argument", f"llama-server exits on a stray word {where}.", "Quote a value that has spaces.")
+    elif target.flags is None or not target.knows(_as_listed(given)):
+        similar = similar_flag(given.spelling[:60])
+        remedy = f"Did you mean {similar}?" if similar else "Leave it out, unless your build has it."
+        yield warning("unknown-flag", f"llama-server has no {given.spelling[:60]}, and exits on it.", remedy)
+
+
+def _open_port(given: Sequence[Given]) -> Iterator[Finding]:
+    last = {use.name: use.value for use in given if use.option and use.values}
+    hosts = [host.strip() for host in last.get("--host", "").split(",") if _is_public(host.strip())]
+    if hosts and not (last.get("--api-key") or last.get("--api-key-file")):
+        port = f", port {last['--port']}," if "--port" in last else ""
+        yield warning(
+            "open-port-no-key",
+            f"The server listens on {hosts[0]}{port} with no API key: anyone on that network can use it.",
+            "Add --api-key-file FILE, or listen on 127.0.0.1.",
+        )
+
+
+def _is_public(host: str) -> bool:
+    try:
+        return not ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host not in ("", "localhost") and not host.endswith(".sock")

@@ -1,0 +1,1 @@
+"""The one memory model: what each device needs for a launch."""

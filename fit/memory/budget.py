@@ -1,0 +1,104 @@
+"""The one memory model: from the engine's count, estimated or real, to what each device must have free."""
+
+from collections import Counter
+from dataclasses import replace
+
+from fit.hardware.numa import reach
+from fit.hardware.rig import HOST
+from fit.job import Job
+from fit.launch import Launch, Settings
+from fit.memory.allowance import gpu_allowance
+from fit.memory.breakdown import Cost, Count, Counts, DeviceUse
+from fit.memory.estimate import is_familiar
+from fit.memory.host import host_allowance, host_costs
+from fit.memory.weights import gpu_bytes
+from fit.units import F32
+from gguf_tools.model import Tensor
+
+_UNSURE_SHARE = 0.05  # of a device, on top of as much cache and compute again as was estimated
+_UNSURE_SCORES = 4  # sparse attention scores every cell for every token: deepseek41 was counted at four such matrices
+_MAPPED_MODES = ("auto", "mmap")
+
+
+def device_uses(job: Job, launch: Launch, counts: Counts) -> tuple[DeviceUse, ...]:
+    """Return the launch's GPUs, then any that hold only a draft model or projector, then the host."""
+    names = dict.fromkeys([*launch.placement.devices, *counts.draft, *counts.projector])
+    adapters = _adapter_bytes(job, launch)
+    gpus = []
+    for gpu in (job.rig.gpu(name) for name in names if name != HOST):
+        allowance = gpu_allowance(job, launch.settings, gpu, counts.fusion.get(gpu.name))
+        extras = _companions(job, launch, counts, gpu.name, gpu.free_bytes, adapters)
+        gpus.append(_use(gpu.name, gpu.card.name, gpu.free_bytes, counts, allowance, extras))
+    return (*gpus, _host_use(job, launch, counts, gpus, adapters))
+
+
+def _hidden_states(job: Job, launch: Launch, name: str) -> int:
+    """For MTP the server keeps a batch of the last block's output beside the output matrix (h_nextn_dev_alloc).
+
+    It then reserves again for a graph that keeps every row of that block, which the dry run does not.
+    """
+    settings = launch.settings
+    rows = min(settings.batch, settings.context) + settings.sequences + 2 * settings.ubatch_tokens
+    return rows * job.model.embedding_length * F32 if job.request.mtp and name == launch.placement.slots[-1] else 0
+
+
+def _use(name: str, description: str, free: int, counts: Counts, allowance: int, extras: list[Cost]) -> DeviceUse:
+    count = counts.main.get(name, Count())
+    costs = tuple(cost for cost in extras if cost.size)
+    return DeviceUse(name, description, free, count.weights, count.cache, count.compute, allowance, costs)
+
+
+def _companions(job: Job, launch: Launch, counts: Counts, name: str, free: int, adapters: Counter[str]) -> list[Cost]:
+    sure = counts.verified or is_familiar(job.model)
+    return [
+        Cost("draft", counts.draft.get(name, Count()).total + _hidden_states(job, launch, name)),
+        Cost("projector", counts.projector.get(name, Count()).total),
+        Cost("lora", adapters[name]),
+        Cost("uncertainty", 0 if sure else _uncertainty(launch.settings, counts.main.get(name, Count()), free)),
+    ]
+
+
+def _uncertainty(settings: Settings, count: Count, free: int) -> int:
+    scores = _UNSURE_SCORES * settings.sequence_cells * settings.ubatch_tokens * F32 if count.cache else 0
+    return int(_UNSURE_SHARE * free) + count.cache + count.compute + scores
+
+
+def _host_use(job: Job, launch: Launch, counts: Counts, gpus: list[DeviceUse], adapters: Counter[str]) -> DeviceUse:
+    ram = reach(job.rig.host, launch.settings.numa).ram_bytes
+    shared = sum(use.needed_bytes for use in gpus if job.rig.gpu(use.name).shares_ram)
+    extras = [
+        *_companions(job, launch, counts, HOST, ram, adapters),
+        *host_costs(job, launch, counts),
+        Cost("shared_with_gpu", shared),
+    ]
+    use = _use(HOST, "RAM", ram, counts, host_allowance(ram), extras)
+    # Only a file mapping can be paged, and repacked weights are a private copy (ggml-cpu/repack.cpp).
+    mapped = launch.settings.load_mode in _MAPPED_MODES and not (launch.settings.repack and _repacks(launch))
+    if job.request.allow_disk and mapped:
+        return replace(use, paged_bytes=min(use.shortfall_bytes, use.weights_bytes))
+    return use
+
+
+def _repacks(launch: Launch) -> bool:
+    return not launch.placement.devices or not launch.settings.pinned
+
+
+def _adapter_bytes(job: Job, launch: Launch) -> Counter[str]:
+    """An adapter's tensors go where the weights that they change are (llama-adapter.cpp)."""
+    sizes: Counter[str] = Counter()
+    workspaces: dict[str, int] = {}
+    for tensor in (tensor for adapter in job.adapters for tensor in adapter.tensors):
+        base = job.model.by_name.get(tensor.name.rpartition(".")[0])
+        device = launch.placement.device_of(base) if base else HOST
+        sizes[device] += gpu_bytes(tensor)
+        if base and base.layer is not None:
+            # Prompts for weights in RAM are computed on the first card.
+            worker = (job.rig.first_local(launch.placement.devices) or HOST) if device == HOST else device
+            workspaces[worker] = max(workspaces.get(worker, 0), _adapter_workspace(job, launch, base, tensor))
+    return sizes + Counter(workspaces)
+
+
+def _adapter_workspace(job: Job, launch: Launch, base: Tensor, tensor: Tensor) -> int:
+    """The adapter's product is a second result beside the matrix's own, and its weights may be staged."""
+    rows = base.shape[1] * (job.model.experts_used if len(base.shape) > 2 else 1) if len(base.shape) > 1 else 0
+    return 2 * rows * launch.settings.ubatch_tokens * F32 + 2 * tensor.size

@@ -1,0 +1,71 @@
+"""The engine's count for a launch, worked out from the header alone."""
+
+from collections import Counter
+from dataclasses import replace
+
+from fit.experts.cache import cache_shares
+from fit.hardware.rig import HOST
+from fit.job import Job
+from fit.launch import Launch
+from fit.llamacpp.draft import draft_launch
+from fit.memory.breakdown import Count, Counts
+from fit.memory.compute_bound import PIPELINE_COPIES, compute_bytes, duties_by_device, mask_bytes
+from fit.memory.graph_replay.buffers import OUTLINED, outlined_buffers
+from fit.memory.kv_cache import cache_by_layer
+from fit.memory.weights import gpu_bytes, weights_by_device
+from fit.units import MIB
+from gguf_tools.model import Model
+
+# Besides those with an outline, the architectures for which the formula was held against the engine's count.
+# fmt: off
+_FAMILIAR = OUTLINED | {
+    "cohere2", "command-r", "gemma4", "glm4", "granitehybrid", "llama4", "nemotron_h", "nemotron_h_moe", "olmo2",
+    "phi3", "qwen2moe", "smollm3",
+}
+# fmt: on
+# One small tensor that was not foreseen can pin a large hole. The smaller of these two shares is added for that.
+_DOUBT_OF_BUFFER, _DOUBT_OF_CARD = 0.5, 0.015
+_TINY_TENSORS = MIB // 4
+# An encoder's workspace depends on its largest image. One was logged at 1136 MiB with its weights (ollama issue
+# 17482); this covers that with no weights at all.
+_PROJECTOR_WORKSPACE = 1200 * MIB
+
+
+def is_familiar(model: Model) -> bool:
+    return model.architecture in _FAMILIAR
+
+
+def estimate(job: Job, launch: Launch) -> Counts:
+    mtp = job.request.mtp
+    main = _count(job, job.model, launch)
+    outlined = outlined_buffers(job, launch)
+    for name in launch.placement.devices:
+        size = outlined.get(name, main[name].compute)
+        doubt = min(size * _DOUBT_OF_BUFFER, job.rig.gpu(name).free_bytes * _DOUBT_OF_CARD)
+        main[name] = replace(main[name], compute=size + int(doubt) + _TINY_TENSORS)
+    draft: dict[str, Count] = {}
+    if job.draft or mtp:
+        draft = _count(job, job.draft or job.model, draft_launch(job, launch), drafts_mtp=mtp)
+        if job.draft is None:  # MTP shares the model's weights
+            draft = {name: replace(count, weights=0) for name, count in draft.items()}
+    projector = {}
+    if job.projector:
+        device = launch.projector_device
+        projector[device] = Count(sum(map(gpu_bytes, job.projector.tensors)), 0, _PROJECTOR_WORKSPACE)
+    return Counts(main, draft, projector)
+
+
+def _count(job: Job, model: Model, launch: Launch, *, drafts_mtp: bool = False) -> dict[str, Count]:
+    placement, settings = launch.placement, launch.settings
+    weights = weights_by_device(model, placement, mtp=job.request.mtp)
+    cache = Counter(cache_shares(model, placement, settings.moe_cache) if settings.moe_cache else {})
+    for slot, size in zip(placement.slots, cache_by_layer(model, settings, mtp=drafts_mtp), strict=False):
+        cache[slot if settings.offload_cache else HOST] += size
+    first = job.rig.first_local(placement.devices)
+    counts = {}
+    for name, duties in duties_by_device(model, launch, first, mtp=job.request.mtp).items():
+        compute = compute_bytes(model, settings, job.outputs(settings), duties)
+        if name == HOST and not duties.blocks:  # the inputs are filled in on the host
+            compute += mask_bytes(model.layers, settings) * (PIPELINE_COPIES if launch.pipelined else 1)
+        counts[name] = Count(weights[name], cache[name], compute)
+    return counts

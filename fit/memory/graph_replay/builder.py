@@ -1,0 +1,113 @@
+"""A graph reduced to what the allocator sees: sizes, and who reads what."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from fit.hardware.rig import HOST
+from fit.launch import Launch
+from fit.llamacpp.limits import OFFLOAD_MIN_BATCH
+from fit.memory.weights import gpu_bytes
+from fit.units import F32
+from gguf_tools.model import Model, Role, Tensor
+
+
+class NoOutlineError(Exception):
+    """The model lacks a tensor that its kind of block has, so its graph is another."""
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    size: int
+    home: str | None = None  # weights, caches and inputs have one; a result is wherever it is computed
+    is_weight: bool = False
+    base: "Value | None" = None  # what it is a view of
+
+
+class Step(NamedTuple):
+    result: Value
+    inputs: tuple[Value, ...]
+    device: str | None  # None: wherever its neighbours run
+    in_place: bool  # it may overwrite its first input
+
+
+def view(value: Value, size: int | None = None) -> Value:
+    """A view is never overwritten in place, and crosses to another device as a tensor of its own."""
+    return Value(value.size if size is None else size, base=value.base or value)
+
+
+@dataclass
+class Sketch:
+    """Collects steps in the graph's order. Widths are in numbers per token, and names are within the current block."""
+
+    model: Model
+    launch: Launch
+    stager: str  # the device that computes prompts for weights in RAM
+    tokens: int
+    block: int = 0
+    steps: list[Step] = field(default_factory=list)
+    kept: list[Value] = field(default_factory=list)  # never freed
+    _inputs: dict[object, Value] = field(default_factory=dict)
+
+    @property
+    def home(self) -> str:
+        """The device of the current block's cache."""
+        return self.launch.placement.slots[self.block]
+
+    def find(self, name: str) -> Tensor | None:
+        full = f"blk.{self.block}.{name}"
+        return next(filter(None, map(self.model.by_name.get, (f"{full}.weight", full, name))), None)
+
+    def require(self, name: str) -> Tensor:
+        if tensor := self.find(name):
+            return tensor
+        raise NoOutlineError(name)
+
+    def rows(self, width: int) -> int:
+        return width * self.tokens * F32
+
+    def input(self, key: object, size: int) -> Value:
+        return self._inputs.setdefault(key, Value(size, HOST))
+
+    def weight(self, tensor: Tensor) -> Value:
+        return Value(gpu_bytes(tensor), self.launch.placement.device_of(tensor), is_weight=True)
+
+    def reshaped(self, name: str) -> Value:
+        """A view of a weight does not draw an operation to its device."""
+        return replace(self.weight(self.require(name)), is_weight=False)
+
+    def new(self, size: int, *inputs: Value, on: str | None = None, in_place: bool = False) -> Value:
+        self.steps.append(Step(result := Value(size), inputs, on, in_place))
+        return result
+
+    def over(self, value: Value, *others: Value) -> Value:
+        """An operation on each number, which can work in place."""
+        return self.new(value.size, value, *others, in_place=True)
+
+    def store(self, value: Value, *others: Value) -> None:
+        """Write to the current block's cache."""
+        self.new(0, value, *others, on=self.home)
+
+    def use(self, weight: Value, size: int, *inputs: Value, rows: int = 0) -> Value:
+        """`rows` is the batch that the scheduler sees, if it is not the tokens."""
+        return self.new(size, weight, *inputs, on=self._worker(weight, rows or self.tokens))
+
+    def apply(self, name: str, value: Value, *others: Value) -> Value:
+        """Scale by, or add, a vector if the block has it."""
+        if not (tensor := self.find(name)):
+            return value
+        weight, rows = self.weight(tensor), value.size // (F32 * max((1, *tensor.shape[:1])))
+        return self.new(value.size, value, weight, *others, on=self._worker(weight, rows), in_place=True)
+
+    def norm(self, name: str, value: Value) -> Value:
+        return self.apply(name, self.over(value)) if self.find(name) else value
+
+    def project(self, name: str, value: Value, *picks: Value) -> Value:
+        """Multiply by a matrix, or by one for each head or each picked expert, and add its bias."""
+        tensor = self.require(name)
+        _, width, stacked = (*tensor.shape, 1, 1)[:3]
+        count = self.model.experts_used if tensor.role is Role.EXPERT else stacked
+        product = self.use(self.weight(tensor), self.rows(width * count), value, *picks)
+        return self.apply(f"{name}.bias", product, *picks)
+
+    def _worker(self, weight: Value, rows: int) -> str | None:
+        return self.stager if weight.home == HOST and rows >= OFFLOAD_MIN_BATCH else weight.home

@@ -1,0 +1,81 @@
+"""What RAM must hold beyond the engine's count, and how much of what is left goes to saved conversations."""
+
+from dataclasses import dataclass, replace
+
+from fit.job import Job
+from fit.launch import Launch, Settings
+from fit.memory.breakdown import Cost, Counts, DeviceUse
+from fit.memory.kv_cache import cache_by_layer, checkpoint_bytes, state_bytes
+from fit.units import F32, GIB, MIB
+
+_CONVERSATIONS = 16  # the RAM tier is not made larger than this many full ones
+_CHECKPOINTS = 8  # a turn takes up to three (tools/server/server-context.cpp); the server's default is 32
+
+
+def host_allowance(ram_bytes: int) -> int:
+    """Return the room for the process itself: its code, the tokenizer, the graph and the GPU driver. An estimate."""
+    return max(256 * MIB, min(GIB, ram_bytes // 8))
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The size of one full conversation's state, and of one checkpoint."""
+
+    state: int
+    checkpoint: int
+
+    def conversation(self, settings: Settings) -> int:
+        return self.state + settings.checkpoints * self.checkpoint
+
+
+def saved_sizes(job: Job, settings: Settings, counts: Counts) -> Saved:
+    # Whatever cache the engine counts beyond what the header explains is taken to be saved as well.
+    counted = sum(count.cache for count in counts.main.values()) - settings.moe_cache
+    unexplained = max(0, counted - sum(cache_by_layer(job.model, settings))) // settings.sequences
+    drafted = sum(count.cache for count in counts.draft.values()) // settings.streams
+    return Saved(
+        state_bytes(job.model, settings, settings.sequence_cells) + unexplained + drafted,
+        checkpoint_bytes(job.model, settings) + unexplained,
+    )
+
+
+def host_costs(job: Job, launch: Launch, counts: Counts) -> list[Cost]:
+    settings = launch.settings
+    saved = saved_sizes(job, settings, counts)
+    rows = job.outputs(settings) if job.request.logits_all else settings.sequences * (1 + settings.draft_tokens)
+    if job.target.python:  # Llama.scores
+        rows += settings.context if job.request.logits_all else 1
+    return [
+        Cost("scores", rows * job.model.vocab_size * F32),
+        Cost("checkpoints", settings.sequences * settings.checkpoints * saved.checkpoint),
+        Cost("prompt_cache", max(0, settings.prompt_cache)),
+        Cost("state_in_transit", _in_transit(job, saved) if settings.prompt_cache else 0),
+    ]
+
+
+def _in_transit(job: Job, saved: Saved) -> int:
+    """Older servers check the cache's limit only after saving (llama.cpp issue 21690). The pinned one evicts first."""
+    return 0 if job.target.limits_outputs else saved.state
+
+
+def saved_bytes(host: DeviceUse) -> int:
+    """Return the RAM that is set aside for saved conversations, which the model itself can do without."""
+    return sum(cost.size for cost in host.extras if cost.name in ("checkpoints", "prompt_cache", "state_in_transit"))
+
+
+def with_ram_tier(job: Job, settings: Settings, counts: Counts, spare: int) -> Settings:
+    """Give checkpoints a quarter of `spare` at most, and the prompt cache half: free RAM changes from day to day."""
+    saved = saved_sizes(job, settings, counts)
+    each = settings.sequences * saved.checkpoint
+    settings = replace(settings, checkpoints=min(_CHECKPOINTS, spare // 4 // each) if each else 0)
+    if job.request.cache_ram is not None:
+        return settings
+    room = (spare // 2 - _in_transit(job, saved)) // MIB
+    wanted = -(-_CONVERSATIONS * saved.conversation(settings) // MIB)
+    # A power of two, so that a small change in free RAM gives the same plan.
+    size = min(wanted, 1 << room.bit_length() - 1) if room > 0 else 0
+    return replace(settings, prompt_cache=size * MIB)
+
+
+def conversations_held(job: Job, settings: Settings, counts: Counts) -> int:
+    return max(0, settings.prompt_cache) // max(1, saved_sizes(job, settings, counts).conversation(settings))

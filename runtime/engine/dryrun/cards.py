@@ -1,0 +1,155 @@
+"""Virtual GPUs: the CPU device's function tables, with what makes a CUDA card different put in."""
+
+import ctypes
+import mmap
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, addressof, c_bool, c_int, c_size_t, c_void_p
+from typing import Any
+
+from fit.llamacpp.limits import GPU_ALIGNMENT
+from runtime.engine.dryrun.abi import (
+    Backend,
+    Buffer,
+    BufferType,
+    Device,
+    DeviceProperties,
+    OptimizeParams,
+    Registry,
+    Tensor,
+)
+from runtime.engine.dryrun.cuda_rules import CudaRules
+from runtime.engine.dryrun.fusion import Fusion
+
+CPU, GPU = 0, 1  # ggml_backend_dev_type
+_API_VERSION = 3
+_MEMORY_BYTES = 2**40  # read only for the default split, and every launch gives its own
+
+_tensor_at, _buffer_at = Tensor.from_address, Buffer.from_address
+
+
+class VirtualCards:
+    """The cards of one count. The engine holds pointers into this object, so it must outlive the model."""
+
+    def __init__(self, library: ctypes.PyDLL, cards: list[dict[str, Any]]) -> None:
+        self._library = library
+        self._rules = CudaRules(library)
+        self._alive: list[object] = []
+        self._cpu = library.ggml_backend_dev_by_type(CPU)
+        self._registry = Registry(_API_VERSION, self._text("CUDA"))
+        self._pinned = self._buffer_type("CUDA_Host")
+        self.refused_attention = False
+        self.fusing = False  # whether the next context's cards make room for fused kernels
+        self._optimizers: dict[int, int | None] = {}
+        self.devices: dict[str, int] = {}
+        self.buffer_types: dict[str, int] = {}
+        for card in cards:
+            self._add(**card)
+
+    def _function(self, result: Any, arguments: int, function: Callable[..., object]) -> int | None:
+        callback = CFUNCTYPE(result, *[c_void_p] * arguments)(function)
+        self._alive.append(callback)
+        return ctypes.cast(callback, c_void_p).value
+
+    def _constant(self, result: Any, value: object) -> int | None:
+        return self._function(result, 0, lambda: value)
+
+    def _string(self, text: str) -> int:
+        self._alive.append(buffer := ctypes.create_string_buffer(text.encode()))
+        return addressof(buffer)
+
+    def _text(self, text: str) -> int | None:
+        return self._constant(c_void_p, self._string(text))
+
+    def _buffer_type(self, name: str) -> BufferType:
+        table = BufferType.from_buffer_copy(BufferType.from_address(self._library.ggml_backend_cpu_buffer_type()))
+        table.get_name = self._text(name)
+        self._alive.append(table)
+        return table
+
+    def _add(self, name: str, *, remote: bool, tensor_cores: bool) -> None:
+        device = Device.from_buffer_copy(Device.from_address(self._cpu))
+        buffers = self._buffer_type(name)
+        own = addressof(buffers)
+        self._alive.append(device)
+        self.devices[name], self.buffer_types[name] = addressof(device), own
+        self._pinned.device = self._pinned.device or (None if remote else addressof(device))
+
+        buffers.device, buffers.is_host = addressof(device), None
+        buffers.alloc_buffer = self._function(c_void_p, 2, self._allocate)
+        buffers.get_alignment = self._constant(c_size_t, GPU_ALIGNMENT)
+        buffers.get_alloc_size = self._function(c_size_t, 2, lambda _, tensor: self._rules.allocation(tensor))
+
+        device.reg, device.buffer_from_host_ptr = addressof(self._registry), None
+        device.get_name = device.get_description = buffers.get_name
+        device.get_type = self._constant(c_int, GPU)
+        device.get_memory = self._function(None, 3, _report_memory)
+        device.get_props = self._function(None, 2, self._properties(name, remote=remote))
+        device.init_backend = self._function(c_void_p, 1, self._stream)
+        device.get_buffer_type = self._constant(c_void_p, own)
+        device.supports_buft = self._function(c_bool, 2, lambda _, other: other == own)
+        device.supports_op = self._function(c_bool, 2, self._supports(own))
+        if not remote:  # an RPC device has no pinned memory and takes no work from the host (ggml-rpc.cpp)
+            device.get_host_buffer_type = self._constant(c_void_p, addressof(self._pinned))
+            device.offload_op = self._function(c_bool, 2, lambda _, op: self._rules.wants_offload(op))
+            self._optimizers[addressof(device)] = self._function(None, 3, self._optimizer(tensor_cores=tensor_cores))
+
+    def _allocate(self, buffer_type: int, size: int) -> int:
+        """Only a projector's count asks for buffers. It never touches them, but they must be aligned as a card's."""
+        self._alive.append(pages := mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+        buffer: int = self._library.ggml_backend_cpu_buffer_from_ptr(addressof(ctypes.c_char.from_buffer(pages)), size)
+        _buffer_at(buffer).buft = buffer_type
+        return buffer
+
+    def _stream(self, device: int) -> int:
+        backend: int = self._library.ggml_backend_dev_init(self._cpu, None)
+        table = Backend.from_address(backend)
+        table.device, table.graph_optimize = device, self._optimizers.get(device) if self.fusing else None
+        return backend
+
+    def _optimizer(self, *, tensor_cores: bool) -> Callable[[int, int, int], None]:
+        fusion = Fusion(self._library, self._rules.ops, tensor_cores=tensor_cores)
+
+        def optimize(_: int, graph: int, address: int) -> None:
+            params = OptimizeParams.from_address(address)
+            keep, scheduler = params.add_alloc_dep, params.user_data
+            for tensor, until in fusion.prepare(graph):
+                keep(scheduler, tensor, until)
+
+        return optimize
+
+    def _properties(self, name: str, *, remote: bool) -> Callable[[int, int], None]:
+        text = self._string(name)
+        # A remote device is taken to pipeline too: if the real one cannot, it needs less than was counted.
+        values = DeviceProperties(
+            text, text, _MEMORY_BYTES, _MEMORY_BYTES, GPU, None, True, not remote, False, True, True
+        )
+
+        def fill(_: int, properties: int) -> None:
+            ctypes.memmove(properties, addressof(values), ctypes.sizeof(values))
+
+        return fill
+
+    def _supports(self, own: int) -> Callable[[int, int], bool]:
+        rules, cpu, cpu_supports = self._rules, self._cpu, self._library.ggml_backend_dev_supports_op
+
+        def supports(_: int, address: int) -> bool:
+            tensor = _tensor_at(address)
+            for source in tensor.src[:]:
+                if source and (buffer := _tensor_at(source).buffer):
+                    holder = _buffer_at(buffer).buft
+                    if holder != own and holder in self.buffer_types.values():
+                        return False
+            if tensor.op != rules.attention:
+                return rules.has_matmul_for(tensor) and cpu_supports(cpu, address)
+            if not rules.has_attention_for(tensor):
+                self.refused_attention = True
+                return False
+            # Cards before Turing cannot read a unified cache by rows. Its row lists are counted for them all the same:
+            # that is under 1 MiB too much (measured), and spares the count from depending on the kind of card.
+            return True
+
+        return supports
+
+
+def _report_memory(_: int, free: int, total: int) -> None:
+    c_size_t.from_address(free).value = c_size_t.from_address(total).value = _MEMORY_BYTES

@@ -1,0 +1,140 @@
+"""Asks the worker process for the engine's count of a launch."""
+
+import contextlib
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import IO, Any, Self
+
+from fit.job import Job
+from fit.launch import Launch
+from fit.memory.breakdown import Count, Counts, EngineAbortError, NoCountError
+from gguf_tools.errors import InputError
+from gguf_tools.model import Model, Origin
+from gguf_tools.skeleton import write_skeleton
+from runtime.engine.bindings import TESTED_VERSIONS, Engine
+from runtime.engine.params import order_for
+
+TIMEOUT_S = 30.0  # a count takes under a second
+_START = "import sys; sys.path.append(sys.argv[1]); from runtime.engine.dryrun.worker import main; main(sys.argv[2])"
+_PACKAGES = Path(__file__).parents[3]
+
+
+class DryRunner:
+    """Callable as the planner's counter. Use it in a `with` block, which ends the worker."""
+
+    def __init__(self, engine: Engine | None, timeout_s: float = TIMEOUT_S) -> None:
+        self._engine, self._timeout_s = engine, timeout_s
+        self._stack = contextlib.ExitStack()
+        self._worker: subprocess.Popen[bytes] | None = None
+        self._log: IO[bytes] | None = None
+        self._skeletons: dict[Model, str] = {}
+        self._answers: dict[str, Any] = {}
+        self._needs_real_files = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        self._stack.close()
+
+    def __call__(self, job: Job, launch: Launch) -> Counts:
+        self._require_engine()
+        try:
+            answer = self._ask(order_for(job, launch, self._path))
+            if "refused" in answer and not self._needs_real_files and _on_disk(job.model):
+                self._needs_real_files = True  # a few architectures cannot do without their tokenizer
+                return self(job, launch)
+        except OSError as problem:
+            raise NoCountError(f"the dry run could not be set up ({problem})") from problem
+        if "refused" in answer:
+            raise _refusal(job.model, answer["refused"])
+        parts = {part: {device: Count(*row) for device, row in rows.items()} for part, rows in answer["counts"].items()}
+        return Counts(**parts, fusion=answer["fusion"], verified=True, refused_attention=answer["refused_attention"])
+
+    def _require_engine(self) -> Engine:
+        if self._engine is None:
+            raise NoCountError("llama-cpp-python is not installed")
+        if not self._engine.tested:
+            tested = " or ".join(TESTED_VERSIONS)
+            raise NoCountError(f"llama-cpp-python {self._engine.version} is untested: the dry run needs {tested}")
+        if sys.platform != "linux":
+            raise NoCountError("the dry run works only on Linux")
+        return self._engine
+
+    def _path(self, model: Model) -> str:
+        """Prefer a sparse copy without the tokenizer, which loads in a third of the time."""
+        if self._needs_real_files and _on_disk(model):
+            return model.path
+        if model not in self._skeletons:
+            try:
+                folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="rigfit-"))
+                self._skeletons[model] = str(write_skeleton(model, Path(folder)))
+            except OSError:
+                if not _on_disk(model):
+                    raise
+                self._skeletons[model] = model.path
+        return self._skeletons[model]
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        # Real cards stay hidden, so that a count takes none of their memory.
+        env = {name: value for name, value in os.environ.items() if name != "GGML_BACKEND_PATH"}
+        env |= {"CUDA_VISIBLE_DEVICES": "", "GGML_NO_BACKTRACE": "1"}
+        self._log = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        command = [sys.executable, "-I", "-S", "-c", _START, str(_PACKAGES), str(self._require_engine().library_folder)]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=env)
+
+    def _stop(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            worker.kill()
+            worker.communicate()
+
+    def _ask(self, order: dict[str, object]) -> Any:
+        question = json.dumps(order)
+        if question not in self._answers:
+            self._answers[question] = json.loads(self._exchange(question))
+        return self._answers[question]
+
+    def _exchange(self, question: str) -> bytes:
+        worker = self._worker = self._worker or self._start()
+        assert worker.stdin and worker.stdout
+        with contextlib.suppress(BrokenPipeError):  # the empty answer below tells of it
+            worker.stdin.write(question.encode() + b"\n")
+            worker.stdin.flush()
+        if not select.select([worker.stdout], [], [], self._timeout_s)[0]:
+            self._stop()
+            raise NoCountError(f"the engine gave no answer in {self._timeout_s:g} s")
+        if line := worker.stdout.readline():
+            return line
+        self._stop()
+        error = EngineAbortError if worker.returncode == -signal.SIGABRT else NoCountError
+        raise error(f"the engine stopped during its dry run ({self._last_words() or worker.returncode})")
+
+    def _last_words(self) -> str:
+        assert self._log
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return re.sub(r"^\S*/", "", lines[-1])[:200] if lines else ""
+
+
+def _on_disk(model: Model) -> bool:
+    return model.origin is Origin.LOCAL and not any(shard.missing for shard in model.shards)
+
+
+def _refusal(model: Model, logged: str) -> InputError:
+    """What the engine refuses in a dry run it refuses in a real one, so no plan may say that it fits."""
+    reason = re.sub(r"^(\w+: )?(error loading model[\w ]*: )*", "", logged)
+    if "unknown model architecture" in reason:
+        return InputError(
+            f"The installed llama.cpp cannot load this model: {reason}. If your own llama-server is newer and knows "
+            f"{model.architecture!r}, plan with --no-verify for an estimate."
+        )
+    return InputError(f"llama.cpp refuses this model or these settings: {reason}. Change what it names, or the file.")

@@ -1,0 +1,81 @@
+"""The devices that an engine build sees: llama-cpp-python's, or a llama-server's."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fit.units import MIB
+from gguf_tools.errors import EngineError
+from runtime.engine.bindings import find_engine
+from runtime.engine.llama_server import TIMEOUT_S, ask_server
+
+MANAGED_MEMORY = "GGML_CUDA_ENABLE_UNIFIED_MEMORY"
+_DEVICE_LINE = re.compile(r"^ +(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)  # common/arg.cpp
+_NOT_LOCAL_GPUS = ("BLAS", "CPU", "RPC", "AMX")
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    description: str
+    total_bytes: int
+    free_bytes: int
+    pci_address: str | None = None
+    integrated: bool = False
+
+
+@dataclass(frozen=True)
+class Listing:
+    program: str
+    devices: tuple[Listed, ...] = ()
+    backends: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # each one's build features, if told
+    problem: str = ""  # why it could not be asked
+
+    @property
+    def cuda_architectures(self) -> list[int]:
+        """The compute capabilities that it was compiled for, as 610 or 860. Empty if it does not say."""
+        return [int(number) for number in re.findall(r"\d+", self.backends.get("CUDA", {}).get("ARCHS", ""))]
+
+
+def _environment() -> dict[str, str]:
+    # With managed memory on, a discrete card reports the host's free RAM as its own (ggml-cuda.cu).
+    return {name: value for name, value in os.environ.items() if name != MANAGED_MEMORY}
+
+
+def engine_listing() -> Listing | None:
+    engine, program = find_engine(), "llama-cpp-python"
+    if engine is None:
+        return None
+    command = [sys.executable, "-S", "-P", "-m", "runtime.engine.probe", str(engine.library_folder)]
+    env = _environment() | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    try:
+        run = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_S)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return Listing(program, problem=str(error))
+    if run.returncode:
+        lines = run.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {run.returncode}"]
+        return Listing(program, problem=lines[-1][:200])
+    answer = json.loads(run.stdout.splitlines()[-1])
+    return Listing(program, tuple(Listed(**device) for device in answer["devices"]), answer["backends"])
+
+
+def read_device_list(text: str, program: str) -> Listing:
+    """Read the output of `llama-server --list-devices`."""
+    devices = tuple(
+        Listed(name, description.strip() or "GPU", int(total) * MIB, int(free) * MIB)
+        for name, description, total, free in _DEVICE_LINE.findall(text)
+        if not name.startswith(_NOT_LOCAL_GPUS)
+    )
+    return Listing(program, devices)
+
+
+def server_listing(server: Path) -> Listing:
+    try:
+        return read_device_list(ask_server(server, "--list-devices", _environment()), str(server))
+    except EngineError as error:
+        return Listing(str(server), problem=str(error))

@@ -1,0 +1,119 @@
+"""From a MODEL argument to a Model: a file, a folder, a URL, hf:owner/repo:quant or example:NAME."""
+
+import os
+import re
+import time
+from pathlib import Path
+from typing import Literal
+
+from fit.findings import Finding, warning
+from fit.units import show_size
+from gguf_tools.assemble import Files
+from gguf_tools.errors import InputError
+from gguf_tools.kinds import Kind, require_loadable
+from gguf_tools.local import expand, models_in, read_local
+from gguf_tools.model import Model, Origin
+from gguf_tools.types import known_types
+
+_REMOTE = re.compile(r"hf:|https?://|(www\.)?(huggingface|hf)\.co/", re.IGNORECASE)
+_STALLED_S = 3600  # no downloader waits this long between two writes
+_ENGINE_LIMITS = {"block_count": 512, "expert_count": 1024}  # src/llama-hparams.h
+
+
+def open_model(source: str, kind: Literal["model", "projector", "adapter"] = "model") -> Model:
+    """Read the headers, and refuse what llama.cpp could not load as that kind."""
+    files = read_files(source, Kind(kind))
+    require_loadable(files, Kind(kind))
+    if _is_cut_off(files):
+        short = next(shard for shard in files.model.shards if shard.missing)
+        raise InputError(
+            f"{short.location} is cut off: its download stopped {show_size(short.missing)} short of the end, "
+            "over an hour ago. Resume it, or download the file again."
+        )
+    return files.model
+
+
+def _is_cut_off(files: Files) -> bool:
+    """Whether data is missing and nothing shows a download in progress: no downloader's name, and no recent write."""
+    if files.origin is not Origin.LOCAL or not any(shard.missing for shard in files.model.shards):
+        return False
+    written = max(Path(part.location).stat().st_mtime for part in files.parts)
+    return not any(part.unfinished for part in files.parts) and time.time() - written > _STALLED_S
+
+
+def read_files(source: str, kind: Kind = Kind.MODEL) -> Files:
+    """Read any valid GGUF. `kind` only chooses among the files of a folder or a repository."""
+    if _is_example(source):
+        from gguf_tools.examples import read_example
+
+        return read_example(source)
+    if _REMOTE.match(source):
+        from runtime.models.headers import read_remote
+
+        return read_remote(source.strip(), projectors=kind is Kind.PROJECTOR)
+    path = expand(source)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        found = models_in(path, projectors=kind is Kind.PROJECTOR)
+        if len(found) > 1:
+            names = "".join(f"\n  {other.relative_to(path)}" for other in found[:20])
+            raise InputError(
+                f"{path} holds {len(found)} models. Give one, or run `rigfit compare` on the folder:{names}"
+            )
+        path = found[0]
+    return read_local(source, path)
+
+
+def list_models(source: str) -> dict[str, str]:
+    """Return every model in a folder, repository or example: how to name it, and a source that opens it at once."""
+    if _is_example(source):
+        from gguf_tools.examples import example_quants
+
+        return {name: name for name in example_quants(source)}
+    if _REMOTE.match(source):
+        from runtime.models.hub import offers, parse_address
+
+        address = parse_address(source)
+        return {name: file.url for name, file in offers(address).items()} if address else {source: source}
+    if os.path.isdir(expand(source)):  # noqa: PTH112
+        return {str(path): str(path) for path in models_in(expand(source), everywhere=True)}
+    return {source: source}
+
+
+def _is_example(source: str) -> bool:
+    return source.lower().startswith("example:")
+
+
+def model_findings(model: Model) -> tuple[Finding, ...]:
+    """Return what a reader of a plan must know about the model's files."""
+    findings = []
+    if model.origin is Origin.EXAMPLE:
+        message = (
+            f"{model.source} is a header generated from published shapes: no weights, and an approximate quant mix."
+        )
+        findings.append(Finding("example-model", message, "Plan again with the real file before you rely on it."))
+    if model.origin is Origin.REMOTE:
+        message = f"Only the headers were fetched. The model's {show_size(model.size)} are not downloaded yet."
+        remedy = f"`rigfit run` and `rigfit serve` download it to {Path(model.path).parent}"
+        findings.append(Finding("not-downloaded", message, remedy))
+    if missing := sum(shard.missing for shard in model.shards):
+        amount = f", with {show_size(missing)} missing" if missing > len(model.shards) else ""
+        message = (
+            f"The download is incomplete{amount}: it is in progress, or was cut off. "
+            "Its headers are whole, so these figures hold."
+        )
+        findings.append(warning("download-in-progress", message, "Let it finish, or resume it, before you run it."))
+    if unknown := sorted({tensor.type.id for tensor in model.tensors} - known_types().keys()):
+        message = (
+            f"The llama.cpp that rigfit knows cannot load tensor type {', '.join(map(str, unknown[:8]))}. "
+            "Those tensors are sized from their offsets."
+        )
+        findings.append(warning("unknown-tensor-type", message, "Run it with the fork or newer build it was made for."))
+    for key, limit in _ENGINE_LIMITS.items():
+        if model.number(key) > limit:
+            message = (
+                f"The llama.cpp that rigfit knows cannot load a {key} of {model.number(key)}: its limit is {limit}."
+            )
+            findings.append(
+                warning("past-engine-limit", message, "Run it with the fork or newer build it was made for.")
+            )
+    return tuple(findings)

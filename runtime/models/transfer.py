@@ -1,0 +1,138 @@
+"""Downloading a model's files, so that one that is stopped goes on from where it was."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+
+from fit.units import MIB, show_size
+from gguf_tools.atomic import write_atomically
+from gguf_tools.errors import InputError
+from gguf_tools.model import Model, Shard
+from runtime.models import http, hub, store
+from runtime.models.headers import file_name
+
+_SPARE_BYTES = 64 * MIB  # a disk filled to the last byte breaks other programs
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    url: str
+    size: int
+    sha256: str  # empty if the server gives none
+    path: Path  # what the engine opens
+    blob: Path  # where the bytes are: in the hub's cache `path` is a link to it
+    partial: Path
+    lock: Path
+
+    @property
+    def present(self) -> int:
+        if self.path.exists() or self.blob.exists():
+            return self.size
+        return self.partial.stat().st_size if self.partial.exists() else 0
+
+
+def download(model: Model, on_progress: Callable[[int, int], None]) -> None:
+    transfers = [_prepare(shard, model) for shard in model.shards]
+    total = sum(transfer.size for transfer in transfers)
+    done = sum(transfer.present for transfer in transfers)
+    _require_space(transfers[0].blob.parent, total - done)
+    on_progress(done, total)
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        on_progress(min(done, total), total)
+
+    for transfer in transfers:
+        for folder in (transfer.lock.parent, transfer.blob.parent, transfer.path.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        with WeakFileLock(transfer.lock):
+            if not transfer.path.exists():
+                _fill(transfer, advance)
+                _link(transfer)
+    _record_revision(model)
+
+
+def _locate(shard: Shard, model: Model) -> tuple[str, http.Stamp]:
+    """A mirror may serve a file by its branch alone. That will do while the branch is at the planned commit."""
+    try:
+        return shard.location, http.stamp(shard.location)
+    except http.AbsentError:
+        asked, pinned = hub.parse_address(model.source), hub.parse_address(shard.location)
+        if asked and pinned:
+            url = replace(pinned, revision=asked.revision).url
+            if (stamp := http.stamp(url)).commit == pinned.revision:
+                return url, stamp
+        raise
+
+
+def _prepare(shard: Shard, model: Model) -> _Transfer:
+    (url, stamp), address = _locate(shard, model), hub.parse_address(shard.location)
+    size = stamp.size or shard.size
+    name = stamp.etag if address and stamp.etag.isalnum() else store.digest(f"{http.shown(url)} {stamp.version}")
+    if address is None:
+        path = Path(model.path).with_name(file_name(url))
+        partial = path.with_name(f"{name}.incomplete")
+        return _Transfer(url, size, stamp.sha256, path, path, partial, partial.with_suffix(".lock"))
+    blob = address.folder / "blobs" / name
+    lock = address.folder.parent / ".locks" / address.folder.name / f"{name}.lock"  # the one the hub's client takes
+    return _Transfer(url, size, stamp.sha256, address.snapshot, blob, blob.with_suffix(".incomplete"), lock)
+
+
+def _require_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(parent for parent in (folder, *folder.parents) if parent.exists())).free
+    if needed and needed + _SPARE_BYTES > free:
+        raise InputError(
+            f"Not enough disk space: the download needs {show_size(needed)} more, and {folder} has {show_size(free)} "
+            "free. Make room, or point HF_HUB_CACHE (RIGFIT_HOME for a plain URL) at a larger disk."
+        )
+
+
+def _fill(transfer: _Transfer, advance: Callable[[int], None]) -> None:
+    if transfer.blob.exists():
+        return
+    with transfer.partial.open("a+b") as file:
+        file.seek(0)
+        checksum = hashlib.file_digest(file, "sha256")
+        if file.tell() < transfer.size:
+            with closing(http.chunks(transfer.url, file.tell(), transfer.size)) as stream:
+                for chunk in stream:
+                    wanted = chunk[: transfer.size - file.tell()]
+                    checksum.update(wanted)
+                    advance(file.write(wanted))
+                    if file.tell() == transfer.size:
+                        break
+        file.flush()
+        os.fsync(file.fileno())
+        if file.tell() < transfer.size:
+            raise InputError(f"The download of {http.shown(transfer.url)} was cut off. Run the command again to go on.")
+    if transfer.sha256 and checksum.hexdigest() != transfer.sha256:
+        transfer.partial.unlink()  # nothing tells which of its bytes are wrong
+        raise InputError(
+            f"The download of {http.shown(transfer.url)} does not match the hub's SHA-256 checksum, and was deleted. "
+            "Run the command again. If it fails again, try another mirror or disk."
+        )
+    transfer.partial.replace(transfer.blob)
+
+
+def _link(transfer: _Transfer) -> None:
+    if transfer.path == transfer.blob:
+        return
+    transfer.path.unlink(missing_ok=True)  # a link whose blob was deleted
+    try:
+        transfer.path.symlink_to(os.path.relpath(transfer.blob, transfer.path.parent))
+    except OSError:  # as the hub's client does where there are no links
+        transfer.blob.replace(transfer.path)
+
+
+def _record_revision(model: Model) -> None:
+    """Other programs find the snapshot through refs/main."""
+    asked, pinned = hub.parse_address(model.source), hub.parse_address(model.shards[0].location)
+    if asked and pinned and asked.revision != pinned.revision:
+        write_atomically(asked.folder / "refs" / asked.revision, pinned.revision.encode())

@@ -1,1 +1,0 @@
-"""Models that are not on disk yet: the hub, plain addresses, and their headers."""

@@ -1,0 +1,1 @@
+"""Where a rig comes from: options, a rig file or detection."""

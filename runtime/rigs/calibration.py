@@ -1,0 +1,52 @@
+"""What `rigfit bench` measured, kept per rig so that later plans use it."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+
+from fit.hardware.rig import Calibration, Rig
+from gguf_tools.atomic import write_atomically
+from runtime.paths import data_folder
+
+FORMAT = 1
+# Past these, a ratio of real to modelled time tells of a fault (paging, a busy machine) and not of the hardware.
+LEAST_RATIO, GREATEST_RATIO = 0.02, 50.0
+
+
+def _hardware(rig: Rig) -> dict[str, object]:
+    """Return the figures that the speed model starts from. Free memory changes by the minute, so it is left out."""
+    return {
+        "gpus": sorted(gpu.card.name for gpu in rig.gpus if not gpu.remote),
+        "cores": rig.host.cores,
+        "numa_nodes": max(1, len(rig.host.nodes)),
+        "ram_bandwidth_gbs": f"{rig.host.bandwidth_gbs:.1f}",
+    }
+
+
+def calibration_path(rig: Rig) -> Path:
+    key = hashlib.sha256(json.dumps(_hardware(rig), sort_keys=True).encode()).hexdigest()[:16]
+    return data_folder() / "calibrations" / f"{key}.json"
+
+
+def stored_calibration(rig: Rig) -> Calibration | None:
+    """Return None if there is none that can be used: a damaged file must not stop a plan."""
+    try:
+        stored = json.loads(calibration_path(rig).read_bytes())
+        ratios = {field.name: float(stored["ratios"][field.name]) for field in dataclasses.fields(Calibration)}
+        usable = stored["format"] == FORMAT and all(LEAST_RATIO <= r <= GREATEST_RATIO for r in ratios.values())
+    except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return None
+    return Calibration(**ratios) if usable else None
+
+
+def store_calibration(rig: Rig, calibration: Calibration, model_name: str) -> Path:
+    stored = {
+        "format": FORMAT,
+        "hardware": _hardware(rig),
+        "measured_with": model_name,
+        "ratios": dataclasses.asdict(calibration),
+    }
+    path = calibration_path(rig)
+    write_atomically(path, (json.dumps(stored, indent=2) + "\n").encode())
+    return path

@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: engine builds, stand-in cards and small models."""

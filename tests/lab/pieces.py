@@ -1,0 +1,69 @@
+"""The real things that tests and benchmarks run against. Each is built on first use, and kept in a cache.
+
+`python -m tests.lab` builds them all.
+"""
+
+import functools
+import hashlib
+import os
+import subprocess
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from runtime.engine.bindings import find_engine
+from tests.lab import build_engine, build_fusion
+from tests.lab.cache import CACHE, made
+
+LAB = Path(__file__).resolve().parent
+ROOT = LAB.parents[1]
+FAMILIES = ("plain", "moe", "mla", "swa", "recurrent")
+OLD_LLAMA_SERVER = CACHE / "old-llama.cpp" / "bin" / "llama-server"  # .ci/run installs it from conda-forge
+
+
+def _edition(script: str) -> str:
+    """Name what a script makes after its text, so that a change to the script makes it again."""
+    return hashlib.sha256((LAB / script).read_bytes()).hexdigest()[:12]
+
+
+def llama_server() -> Path:
+    return build_engine.build_folder() / "bin" / "llama-server"
+
+
+def rpc_server() -> Path:
+    return build_engine.build_folder() / "bin" / "ggml-rpc-server"
+
+
+def _compile_standin(library: Path) -> None:
+    engine = find_engine()
+    if engine is None:
+        raise RuntimeError("llama-cpp-python is not installed. Run the tests with scripts/test.")
+    ggml = build_engine.source_folder() / "vendor" / "llama.cpp" / "ggml"
+    compiler = [os.environ.get("CC", "cc"), "-O1", "-Wall", "-shared", "-fPIC", f"-I{ggml}/include", f"-I{ggml}/src"]
+    # No rpath: it must use the ggml of whichever program loads it.
+    libraries = [f"-L{engine.library_folder}", "-lggml-base", "-lggml-cpu"]
+    subprocess.run([*compiler, LAB / "standin_gpus.c", "-o", library, *libraries], check=True)
+
+
+def standin_env(cards: Mapping[str, int] | Iterable[tuple[str, int]]) -> dict[str, str]:
+    """Return the variables that give a process these GPUs, as (name, MiB): CUDA0, CUDA1..."""
+    library = made(f"{build_engine.VERSION}/libstandin-{_edition('standin_gpus.c')}.so", _compile_standin)
+    pairs = cards.items() if isinstance(cards, Mapping) else cards
+    return {"GGML_BACKEND_PATH": str(library), "STANDIN_GPUS": ",".join(f"{name}:{size}" for name, size in pairs)}
+
+
+def cuda_fusion() -> Path:
+    return made(f"{build_engine.VERSION}/libfusion-{_edition('build_fusion.py')}.so", build_fusion.compile_library)
+
+
+def tiny_model(family: str) -> Path:
+    from tests.lab.tiny_models import write_tiny_model
+
+    name = f"models/{_edition('tiny_models.py')}/tiny-{family}.gguf"
+    return made(name, functools.partial(write_tiny_model, family))
+
+
+def real_model(name: str) -> Path:
+    """Return "smollm" or "granite" in Q8_0."""
+    from tests.lab.convert_smollm import convert
+
+    return made(f"models/{_edition('convert_smollm.py')}/{name}-Q8_0.gguf", functools.partial(convert, name))
