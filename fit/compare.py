@@ -12,7 +12,7 @@ _MUCH_FASTER = 1.5
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Compared:
     source: str
     plan: Plan
     largest_context: int | None  # None: none fits
@@ -28,11 +28,11 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Comparison:
-    candidates: tuple[Candidate, ...]  # the smallest first
+    candidates: tuple[Compared, ...]  # the smallest first
     skipped: tuple[Finding, ...] = ()  # files that could not be planned
 
     @property
-    def recommended(self) -> Candidate | None:
+    def recommended(self) -> Compared | None:
         """The most faithful that fits, taking size for quality. One that must page from disk is the last resort."""
         fitting = [candidate for candidate in self.candidates if candidate.plan.fits]
         in_memory = [each for each in fitting if not any(device.paged_bytes for device in each.plan.devices)]
@@ -41,7 +41,7 @@ class Comparison:
         return next((each for each in in_memory if _as_good(each, in_memory[-1])), in_memory[-1])
 
     @property
-    def faster(self) -> Candidate | None:
+    def faster(self) -> Compared | None:
         """The largest that decodes much faster than the recommended one."""
         best = self.recommended
         floor = _MUCH_FASTER * best.plan.speed.decode_tps if best else 0
@@ -59,16 +59,16 @@ class Comparison:
         }
 
 
-def compared(candidates: Sequence[Candidate], skipped: Sequence[Finding]) -> Comparison:
+def compared(candidates: Sequence[Compared], skipped: Sequence[Finding]) -> Comparison:
     return Comparison(tuple(sorted(candidates, key=lambda each: (each.size, each.source))), tuple(skipped))
 
 
-def _as_good(candidate: Candidate, largest: Candidate) -> bool:
+def _as_good(candidate: Compared, largest: Compared) -> bool:
     model = candidate.plan.job.model
     return parameters(model) == parameters(largest.plan.job.model) and bits_per_weight(model) >= _LOSSLESS_BITS
 
 
-def _row(candidate: Candidate, recommended: bool) -> dict[str, object]:
+def _row(candidate: Compared, recommended: bool) -> dict[str, object]:
     plan, model = candidate.plan, candidate.plan.job.model
     whole = plan.to_dict()
     return {

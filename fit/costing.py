@@ -9,30 +9,30 @@ from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.flash_attention import has_flash_attention
 from fit.memory.breakdown import Counts, NoCountError
-from fit.memory.budget import device_uses
+from fit.memory.budget import device_memory
 from fit.memory.estimate import estimate
 from fit.memory.host import conversations_held
 from fit.plan import Plan
 from fit.speed.prediction import predict
-from fit.speed.workload import turn_for
+from fit.speed.workload import workload_for
 
-Counter = Callable[[Job, Launch], Counts]
+MemoryCounter = Callable[[Job, Launch], Counts]
 
 
 def cost(job: Job, launch: Launch, counts: Counts, depth: int | None = None) -> Plan:
     settings = launch.settings
-    uses = device_uses(job, launch, counts)
-    depth = turn_for(job.request.goal, settings.sequence_cells).depth if depth is None else depth
+    uses = device_memory(job, launch, counts)
+    depth = workload_for(job.request.goal, settings.n_ctx_seq).depth if depth is None else depth
     speed = predict(job.model, job.rig, launch, depth, job.request.moe_hit_rate, paged_bytes=uses[-1].paged_bytes)
     held = conversations_held(job, settings, counts)
     return Plan(job, launch, uses, speed, counts.verified, conversations_in_ram=held)
 
 
-def count_or_estimate(job: Job, launch: Launch, counter: Counter | None) -> Counts:
+def count_or_estimate(job: Job, launch: Launch, counter: MemoryCounter | None) -> Counts:
     """Raise NoCountError if there is a counter and it fails."""
     if counter is None:
         if launch.settings.flash_attention is None:  # as the engine resolves `-fa auto`
-            on = has_flash_attention(job.model) or set(launch.placement.slots) == {HOST}
+            on = has_flash_attention(job.model) or set(launch.placement.layer_devices) == {HOST}
             launch = replace(launch, settings=replace(launch.settings, flash_attention=on))
         return estimate(job, launch)
     counts = counter(job, launch)
@@ -41,7 +41,7 @@ def count_or_estimate(job: Job, launch: Launch, counter: Counter | None) -> Coun
     return counts
 
 
-def assess(job: Job, launch: Launch, counter: Counter, depth: int | None = None) -> Plan:
+def assess(job: Job, launch: Launch, counter: MemoryCounter, depth: int | None = None) -> Plan:
     """Cost a launch that someone else chose."""
     problem = None
     try:

@@ -46,7 +46,7 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
     if paged := plan.devices[-1].paged_bytes:
         message = f"{show_size(paged)} of weights are paged from disk, taken to read {job.rig.host.disk_gbs:g} GB/s."
         yield warning("disk-paging", f"{message} {plan.speed.bottleneck}.", "More RAM or a smaller quant ends that.")
-    if 0 < job.model.context_length < settings.context // settings.streams and settings.streams == settings.sequences:
+    if 0 < job.model.context_length < settings.context // settings.streams and settings.streams == settings.n_parallel:
         message = f"The context is longer than the {job.model.context_length} tokens that the model was trained for."
         yield warning("context-beyond-training", f"{message} llama-server will not use the rest.")
     if job.request.margin is not None and plan.launch.placement.devices:
@@ -57,7 +57,7 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
     if others := [name for name in plan.launch.placement.devices if not name.startswith("CUDA")]:
         message = f"{', '.join(others)}: counted as CUDA would. That backend may differ, so the allowance is larger."
         yield Finding("not-cuda", message)
-    if not job.target.limits_outputs:
+    if job.engine.is_older:
         message = "This llama-server is older than the engine that counts. It reserves logits for a whole ubatch"
         yield Finding("older-server", f"{message}, which is counted; the allowance is larger for other differences.")
     yield from _idle_parts(plan)
@@ -102,13 +102,13 @@ def _card_reasons(plan: Plan) -> Iterator[Finding]:
     if unused := [gpu.name for gpu in rig.gpus if gpu.name not in placement.devices and not gpu.remote]:
         yield Finding("card-unused", f"No weights go to {', '.join(unused)}: too little room, or no gain in speed.")
     if stores := [
-        name for name in placement.devices if name not in placement.slots and name in placement.moved.values()
+        name for name in placement.devices if name not in placement.layer_devices and name in placement.moved.values()
     ]:
         what = "experts" if plan.job.model.expert_count else "feed-forward weights"
         message = f"Only {what} go to {', '.join(stores)}, so that attention and the cache stay in faster memory."
         yield Finding("card-as-store", message)
-    first = rig.first_local(placement.devices)
-    if first and len(placement.devices) > 1 and HOST in (*placement.slots, *placement.moved.values()):
+    first = rig.prefill_gpu(placement.devices)
+    if first and len(placement.devices) > 1 and HOST in (*placement.layer_devices, *placement.moved.values()):
         yield Finding("first-card", f"{first} is listed first: it computes prompts for the weights in RAM.")
     if not rig.detected and len({(gpu.card, gpu.free_bytes) for gpu in rig.gpus}) > 1 and not rig.env:
         message = "Cards are numbered in the order given. CUDA's own order is fastest first, not nvidia-smi's."
@@ -126,8 +126,8 @@ def _weight_reasons(plan: Plan) -> Iterator[Finding]:
             f"{show_size(dense)} of feed-forward weights are in RAM, so that their layers' attention stays on a GPU."
         )
         yield Finding("feed-forward-in-ram", message)
-    if placement.devices and HOST in placement.slots:
-        count = min(len(model.layers), placement.slots.count(HOST))
+    if placement.devices and HOST in placement.layer_devices:
+        count = min(len(model.layers), placement.layer_devices.count(HOST))
         yield Finding("layers-in-ram", f"The first {count} of {len(model.layers)} layers and their cache are in RAM.")
     if placement.rules and all(placement.home(model.by_name[name]) == to for name, to in placement.moved.items()):
         yield Finding(
@@ -144,7 +144,7 @@ def _setting_reasons(plan: Plan) -> Iterator[Finding]:
     job, settings = plan.job, plan.launch.settings
     if settings.flash_attention is False:
         yield Finding("no-flash-attention", "Flash attention is off: the GPU has no kernel for this model's heads.")
-    first = job.rig.first_local(plan.launch.placement.devices)
+    first = job.rig.prefill_gpu(plan.launch.placement.devices)
     host = plan.devices[-1]
     in_ram = host.needed_bytes + host.paged_bytes - saved_bytes(host)
     numa = choose_numa(job.rig, job.rig.gpu(first) if first else None, in_ram)

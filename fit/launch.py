@@ -29,7 +29,7 @@ class Settings:
     context: int  # the value of `-c`: all conversations together
     threads: int
     batch_threads: int
-    sequences: int = 1
+    n_parallel: int = 1
     unified_cache: bool = False
     cache_k: str = "f16"
     cache_v: str = "f16"
@@ -54,15 +54,15 @@ class Settings:
     projector_device: str | None = None
 
     @property
-    def sequence_cells(self) -> int:
+    def n_ctx_seq(self) -> int:
         """The longest that one conversation can be."""
         cells = round_up(self.context, CELL_STEP)
-        return cells if self.unified_cache else round_up(cells // self.sequences, CELL_STEP)
+        return cells if self.unified_cache else round_up(cells // self.n_parallel, CELL_STEP)
 
     @property
     def streams(self) -> int:
         """How many separate caches there are."""
-        return 1 if self.unified_cache else self.sequences
+        return 1 if self.unified_cache else self.n_parallel
 
     @property
     def ubatch_tokens(self) -> int:
@@ -85,5 +85,5 @@ class Launch:
     def pipelined(self) -> bool:
         """Whether the engine overlaps ubatches across cards (llama-context.cpp, the constructor)."""
         placement, settings = self.placement, self.settings
-        whole = HOST not in placement.slots and not placement.rules
+        whole = HOST not in placement.layer_devices and not placement.rules
         return len(placement.devices) > 1 and whole and settings.offload_cache and not settings.moe_cache

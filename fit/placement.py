@@ -13,20 +13,20 @@ from gguf_tools.model import Role, Tensor
 _WITH_FIRST_BLOCK = ("per_layer_model_proj.", "per_layer_proj_norm.", "token_embd_norm.")
 
 
-def slot_of(tensor: Tensor, slots: int) -> int:
+def layer_of(tensor: Tensor, n_layers: int) -> int:
     if tensor.layer is None:
-        return 0 if tensor.name.startswith(_WITH_FIRST_BLOCK) else slots - 1
-    return min(tensor.layer, slots - 1)
+        return 0 if tensor.name.startswith(_WITH_FIRST_BLOCK) else n_layers - 1
+    return min(tensor.layer, n_layers - 1)
 
 
-def deal(count: int, devices: Sequence[str], shares: Sequence[float]) -> list[str]:
-    """Return the devices of this many offloaded slots (llama-model.cpp, load_tensors).
+def split_layers(count: int, devices: Sequence[str], shares: Sequence[float]) -> list[str]:
+    """Return the devices of this many offloaded layers (llama-model.cpp, load_tensors).
 
-    Rounding decides the slots on a boundary, so it is float32 here too.
+    Rounding decides the layers on a boundary, so it is float32 here too.
     """
     sums = list(accumulate(map(_float32, shares), lambda total, share: _float32(total + share)))
     bounds = [_float32(total / sums[-1]) for total in sums]
-    return [devices[bisect_right(bounds, _float32(slot / count))] for slot in range(count)]
+    return [devices[bisect_right(bounds, _float32(layer / count))] for layer in range(count)]
 
 
 def _float32(number: float) -> float:
@@ -44,7 +44,7 @@ class Rule:
 @dataclass(frozen=True)
 class Placement:
     devices: tuple[str, ...]  # the order of `--device`; the first computes prompts for weights in RAM
-    slots: tuple[str, ...]  # each block's device, then the output's: the host's run first, then in device order
+    layer_devices: tuple[str, ...]  # each block's device, then the output's: the host's run first, then in device order
     rules: tuple[Rule, ...] = ()
     moved: Mapping[str, str] = field(default_factory=dict, hash=False)  # what the rules do: tensor name to device
     given_split: tuple[float, ...] = ()  # a hand-written `-ts`: it divides the expert cache and a draft model too
@@ -52,18 +52,18 @@ class Placement:
     @property
     def gpu_layers(self) -> int:
         """The value of `-ngl`."""
-        return sum(slot != HOST for slot in self.slots)
+        return sum(device != HOST for device in self.layer_devices)
 
     @property
     def tensor_split(self) -> tuple[float, ...]:
-        """The value of `-ts`. Whole slot counts are exact in the engine's float32 arithmetic."""
-        return self.given_split or tuple(self.slots.count(device) for device in self.devices)
+        """The value of `-ts`. Whole layer counts are exact in the engine's float32 arithmetic."""
+        return self.given_split or tuple(self.layer_devices.count(device) for device in self.devices)
 
     def home(self, tensor: Tensor) -> str:
         """Return where the tensor goes if no rule names it."""
         if tensor.role is Role.EMBEDDING:
             return HOST
-        return self.slots[slot_of(tensor, len(self.slots))]
+        return self.layer_devices[layer_of(tensor, len(self.layer_devices))]
 
     def device_of(self, tensor: Tensor) -> str:
         return self.moved.get(tensor.name) or self.home(tensor)

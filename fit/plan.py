@@ -7,7 +7,7 @@ from fit.findings import Finding
 from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.write_args import server_argv
-from fit.memory.breakdown import DeviceUse
+from fit.memory.breakdown import DeviceMemory
 from fit.speed.prediction import Speed
 
 Way = Literal["cpu", "stream", "cache"]
@@ -28,7 +28,7 @@ class ExpertWay:
 class Plan:
     job: Job
     launch: Launch
-    devices: tuple[DeviceUse, ...]  # the GPUs in use, in launch order, then the host
+    devices: tuple[DeviceMemory, ...]  # the GPUs in use, in launch order, then the host
     speed: Speed
     verified: bool  # the engine counted exactly this launch
     findings: tuple[Finding, ...] = ()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from fit.hardware.rpc import worker_commands
 from fit.llamacpp.overrides import rule_effects
-from fit.memory.breakdown import DeviceUse
+from fit.memory.breakdown import DeviceMemory
 from fit.speed.prediction import Speed
 
 if TYPE_CHECKING:
@@ -22,13 +22,13 @@ def plan_json(plan: "Plan") -> dict[str, object]:
         "fits": plan.fits,
         "verified": plan.verified,
         "model": {"name": job.model.name, "architecture": job.model.architecture, "bytes": job.model.size},
-        "context": settings.sequence_cells,
-        "parallel": settings.sequences,
+        "context": settings.n_ctx_seq,
+        "parallel": settings.n_parallel,
         "argv": plan.argv,
         "env": plan.env,
         "prefix": plan.prefix,
         "workers": worker_commands(job.rig, placement),
-        "devices": [_device(use, placement.slots[:-1].count(use.name)) for use in plan.devices],
+        "devices": [_device(use, placement.layer_devices[:-1].count(use.name)) for use in plan.devices],
         "rules": [
             {"pattern": rule.pattern, "device": rule.device, "tensors": len(taken), "bytes": sum(t.size for t in taken)}
             for rule, taken in effects
@@ -49,7 +49,7 @@ def plan_json(plan: "Plan") -> dict[str, object]:
     }
 
 
-def _device(use: DeviceUse, layers: int) -> dict[str, object]:
+def _device(use: DeviceMemory, layers: int) -> dict[str, object]:
     return {
         "name": use.name,
         "description": use.description,

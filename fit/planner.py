@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from fit.costing import Counter
+from fit.costing import MemoryCounter
 from fit.explain import choice_findings, launch_findings, unverified_finding
 from fit.findings import Finding
 from fit.job import Job
@@ -21,14 +21,14 @@ _LEAST_DEFAULT_CONTEXT = 4096
 _CONTEXT_PRECISION = 0.02  # how near `--ctx max` comes to the true largest
 
 
-def make_plan(job: Job, counter: Counter, *, remedies: bool = True) -> Plan:
+def make_plan(job: Job, counter: MemoryCounter, *, remedies: bool = True) -> Plan:
     try:
         return _make_plan(job, counter if job.request.verify else None, None, remedies=remedies)
     except NoCountError as problem:
         return _make_plan(job, None, problem, remedies=remedies)
 
 
-def _make_plan(job: Job, counter: Counter | None, problem: NoCountError | None, *, remedies: bool) -> Plan:
+def _make_plan(job: Job, counter: MemoryCounter | None, problem: NoCountError | None, *, remedies: bool) -> Plan:
     plan = _solve(job, counter)
     advice = _remedies(plan, counter) if remedies and not plan.fits else ()
     reasons = choice_findings(plan) if plan.fits else ()
@@ -36,7 +36,7 @@ def _make_plan(job: Job, counter: Counter | None, problem: NoCountError | None, 
     return replace(plan, findings=findings)
 
 
-def _solve(job: Job, counter: Counter | None) -> Plan:
+def _solve(job: Job, counter: MemoryCounter | None) -> Plan:
     def at(context: int) -> Plan:
         return solve(job, context, counter, flash_attention=flash_attention_for(job))
 
@@ -61,7 +61,7 @@ def _context_could_help(plan: Plan) -> bool:
 def _longest(at: Callable[[int], Plan], too_long: Plan) -> Plan:
     """Return the plan with the longest context that fits, or the shortest one if none does."""
     best = at(CELL_STEP)
-    low, high = CELL_STEP, too_long.launch.settings.sequence_cells
+    low, high = CELL_STEP, too_long.launch.settings.n_ctx_seq
     while best.fits and high - low > max(CELL_STEP, low * _CONTEXT_PRECISION):
         middle = (low + high) // 2 if high < 4 * low else int((low * high) ** 0.5)
         context = max(low + CELL_STEP, middle // CELL_STEP * CELL_STEP)
@@ -72,10 +72,10 @@ def _longest(at: Callable[[int], Plan], too_long: Plan) -> Plan:
     return best
 
 
-def _remedies(plan: Plan, counter: Counter | None) -> Iterator[Finding]:
+def _remedies(plan: Plan, counter: MemoryCounter | None) -> Iterator[Finding]:
     """Yield changes of one thing each, with which a whole new plan was made and did fit."""
     job, settings = plan.job, plan.launch.settings
-    context = settings.context // settings.sequences
+    context = settings.context // settings.n_parallel
 
     def attempt(ram: int = job.rig.host.ram_bytes, **changes: Any) -> Plan:
         rig = replace(job.rig, host=replace(job.rig.host, ram_bytes=ram))
@@ -87,7 +87,7 @@ def _remedies(plan: Plan, counter: Counter | None) -> Iterator[Finding]:
 
     if _context_could_help(plan):
         if context > CELL_STEP and (shorter := _longest(lambda tokens: attempt(context=tokens), plan)).fits:
-            tokens = shorter.launch.settings.sequence_cells
+            tokens = shorter.launch.settings.n_ctx_seq
             yield Finding("remedy-context", f"It fits with a context of {tokens}.", f"--ctx {tokens}")
         smaller = not cache_type_problem(job.model, "q8_0", flash_attention=bool(settings.flash_attention))
         if smaller and settings.cache_k in ("f32", "f16", "bf16") and attempt(cache_type="q8_0").fits:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from gguf_tools import limits
 from gguf_tools.errors import InputError
-from gguf_tools.header import Entry, Header, Metadata, damaged
+from gguf_tools.header import Header, Metadata, TensorInfo, damaged
 from gguf_tools.layers import read_layers
 from gguf_tools.model import Model, Origin, Shard, Tensor, TensorType
 from gguf_tools.roles import classify
@@ -18,7 +18,7 @@ _SAME_UPLOAD = "Download all the shards again, from one upload of one quant."
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelFile:
     """One file of a model."""
 
     location: str
@@ -41,14 +41,14 @@ class Part:
         missing = 0 if self.file_size is None else self.implied_size - self.file_size
         return Shard(self.location, self.implied_size, max(missing, int(self.unfinished)))
 
-    def _tensor(self, entry: Entry, kind: TensorType | None) -> Tensor:
+    def _tensor(self, entry: TensorInfo, kind: TensorType | None) -> Tensor:
         if kind is None:
             kind = self._measured_type(entry)
         elif entry.shape[0] % kind.block_elements:
             raise damaged(self.location, f"the rows of {entry.name[:100]} are not whole blocks of {kind.name}")
         return Tensor(entry.name, entry.shape, kind, kind.row_bytes(math.prod(entry.shape)), *classify(entry.name))
 
-    def _measured_type(self, entry: Entry) -> TensorType:
+    def _measured_type(self, entry: TensorInfo) -> TensorType:
         """Size a type that no table lists, such as a fork's, by the distance to the next tensor."""
         like = entry if entry.offset in self._gaps else self._samples.get(entry.type_id, entry)
         to_the_end = (self.file_size or 0) - self.header.data_start - like.offset
@@ -66,7 +66,7 @@ class Part:
         return {start: end - start for start, end in zip(offsets, offsets[1:], strict=False)}  # noqa: RUF007
 
     @cached_property
-    def _samples(self) -> Mapping[int, Entry]:
+    def _samples(self) -> Mapping[int, TensorInfo]:
         """The largest tensor of each type but for the file's last, whose end may not be downloaded yet."""
         entries = sorted(self.header.entries, key=lambda entry: math.prod(entry.shape))
         return {entry.type_id: entry for entry in entries if entry.offset in self._gaps}
@@ -79,7 +79,7 @@ class Files:
     source: str
     origin: Origin
     path: str
-    parts: tuple[Part, ...]
+    parts: tuple[ModelFile, ...]
 
     @property
     def header(self) -> Header:
@@ -99,7 +99,7 @@ class Files:
         return Model(self.source, self.origin, self.path, shards, metadata, tensors, layers, _vocab(metadata, tensors))
 
 
-def _check_shards(parts: Sequence[Part]) -> None:
+def _check_shards(parts: Sequence[ModelFile]) -> None:
     first = parts[0].header
     total = first.metadata.get("split.tensors.count")
     for index, part in enumerate(parts):
@@ -123,7 +123,7 @@ def _check_shards(parts: Sequence[Part]) -> None:
     raise InputError(f"{parts[0].location} has mismatched shards: {why}. {_SAME_UPLOAD}")
 
 
-def _repeated(parts: Sequence[Part]) -> str:
+def _repeated(parts: Sequence[ModelFile]) -> str:
     return Counter(entry.name for part in parts for entry in part.header.entries).most_common(1)[0][0][:100]
 
 

@@ -6,9 +6,9 @@
 import math
 from typing import NamedTuple
 
-from gguf_tools.assemble import Files, Part
+from gguf_tools.assemble import Files, ModelFile
 from gguf_tools.families import Blueprint
-from gguf_tools.header import DEFAULT_ALIGNMENT, Entry, Header, padded
+from gguf_tools.header import DEFAULT_ALIGNMENT, Header, TensorInfo, padded
 from gguf_tools.model import Model, Origin, Role, TensorType
 from gguf_tools.roles import classify
 from gguf_tools.types import type_named
@@ -56,11 +56,11 @@ def build_files(blueprint: Blueprint, quant: str, name: str, source: str) -> Fil
     for tensor, shape in blueprint.shapes.items():
         kind = _fitting(_type_for(tensor, shape, mix, blueprint, blocks), shape[0])
         entries.append(
-            Entry(tensor if tensor.endswith((".bias", "ssm_a")) else f"{tensor}.weight", shape, kind.id, offset)
+            TensorInfo(tensor if tensor.endswith((".bias", "ssm_a")) else f"{tensor}.weight", shape, kind.id, offset)
         )
         offset += padded(kind.row_bytes(math.prod(shape)), DEFAULT_ALIGNMENT)
     path = f"{name}-{quant.upper()}.gguf"
-    return Files(source, Origin.EXAMPLE, path, (Part(path, Header(metadata, tuple(entries))),))
+    return Files(source, Origin.EXAMPLE, path, (ModelFile(path, Header(metadata, tuple(entries))),))
 
 
 def _type_for(name: str, shape: tuple[int, ...], mix: Mix, blueprint: Blueprint, blocks: int) -> str:

@@ -35,7 +35,7 @@ class Metadata(dict[str, object]):
         self.lengths: dict[str, int] = {}
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     """One row of the tensor table."""
 
     name: str
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class Header:
     metadata: Mapping[str, object] = field(repr=False)
-    entries: tuple[Entry, ...] = field(repr=False)
+    entries: tuple[TensorInfo, ...] = field(repr=False)
     length: int = 0  # in bytes, without the padding before the data
     alignment: int = DEFAULT_ALIGNMENT
     version: int = 3
@@ -175,12 +175,12 @@ class _Reader:
             self.within("a string length", at - len(data), limits.STRING_BYTES)
             self.advance(at - self.at)
 
-    def entry(self) -> Entry:
+    def entry(self) -> TensorInfo:
         name = self.text(self.count("a tensor name length", limits.NAME_BYTES))
         dimensions = self.within("a tensor dimension count", self.unpack("I")[0], limits.DIMENSIONS)
         *shape, type_id, offset = self.unpack(f"{dimensions}QIQ")
         self.within("a tensor size", math.prod(filter(None, shape)), limits.TENSOR_ELEMENTS)
-        return Entry(name, tuple(shape) or (1,), type_id, offset)
+        return TensorInfo(name, tuple(shape) or (1,), type_id, offset)
 
     def scalar_code(self, kind: int) -> str:
         if kind not in SCALARS:

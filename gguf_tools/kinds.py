@@ -2,13 +2,13 @@
 
 from enum import StrEnum
 
-from gguf_tools.assemble import Files, Part
+from gguf_tools.assemble import Files, ModelFile
 from gguf_tools.errors import InputError
 from gguf_tools.header import damaged, padded
 from gguf_tools.model import Model
 
 
-class Kind(StrEnum):
+class FileKind(StrEnum):
     MODEL = "model"
     PROJECTOR = "projector"
     ADAPTER = "adapter"
@@ -19,16 +19,16 @@ class Kind(StrEnum):
 
 
 _DESCRIPTIONS = {
-    Kind.MODEL: ("a language model", "Give it as MODEL."),
-    Kind.PROJECTOR: (
+    FileKind.MODEL: ("a language model", "Give it as MODEL."),
+    FileKind.PROJECTOR: (
         "a vision or audio projector (mmproj)",
         "Give the model that it belongs to as MODEL, and this file with --mmproj.",
     ),
-    Kind.ADAPTER: ("a LoRA adapter", "Give its base model as MODEL, and this file with --lora."),
-    Kind.VOCABULARY: ("a vocabulary-only file with no weights", "Download a full GGUF of the model."),
-    Kind.IMATRIX: ("an importance matrix (imatrix) for llama-quantize", "Give one of the quants made with it."),
-    Kind.CONTROL_VECTOR: ("a control vector", "Give the model that it steers."),
-    Kind.OTHER: (
+    FileKind.ADAPTER: ("a LoRA adapter", "Give its base model as MODEL, and this file with --lora."),
+    FileKind.VOCABULARY: ("a vocabulary-only file with no weights", "Download a full GGUF of the model."),
+    FileKind.IMATRIX: ("an importance matrix (imatrix) for llama-quantize", "Give one of the quants made with it."),
+    FileKind.CONTROL_VECTOR: ("a control vector", "Give the model that it steers."),
+    FileKind.OTHER: (
         "a GGUF with no language model's layers, such as an image or speech model",
         "llama.cpp cannot run it; `rigfit inspect` shows what it holds.",
     ),
@@ -37,26 +37,26 @@ _DESCRIPTIONS = {
 _ENGINE_NAME_BYTES = 63  # GGML_MAX_NAME, less the terminator
 
 
-def kind_of(model: Model) -> Kind:
+def kind_of(model: Model) -> FileKind:
     declared = model.metadata.get("general.type")
     if declared == "adapter" or "adapter.type" in model.metadata:
-        return Kind.ADAPTER
+        return FileKind.ADAPTER
     if declared == "mmproj" or model.architecture == "clip":
-        return Kind.PROJECTOR
+        return FileKind.PROJECTOR
     if declared == "imatrix":
-        return Kind.IMATRIX
+        return FileKind.IMATRIX
     if model.architecture == "controlvector":
-        return Kind.CONTROL_VECTOR
+        return FileKind.CONTROL_VECTOR
     if not model.tensors:
-        return Kind.VOCABULARY if model.vocab_size or model.number("block_count") else Kind.OTHER
-    return Kind.MODEL if model.number("block_count") else Kind.OTHER
+        return FileKind.VOCABULARY if model.vocab_size or model.number("block_count") else FileKind.OTHER
+    return FileKind.MODEL if model.number("block_count") else FileKind.OTHER
 
 
-def describe(kind: Kind) -> str:
+def describe(kind: FileKind) -> str:
     return _DESCRIPTIONS[kind][0]
 
 
-def require_loadable(files: Files, wanted: Kind) -> None:
+def require_loadable(files: Files, wanted: FileKind) -> None:
     """Refuse what the engine would refuse, since no plan for it could be true."""
     name, model = files.parts[0].location, files.model
     if files.header.big_endian:
@@ -70,11 +70,11 @@ def require_loadable(files: Files, wanted: Kind) -> None:
         raise InputError(f"{name} is {what}, not {describe(wanted)}. {fix}")
     for part in files.parts:
         _require_engine_layout(part)
-    if kind is Kind.MODEL:
+    if kind is FileKind.MODEL:
         _require_hyper_parameters(name, model)
 
 
-def _require_engine_layout(part: Part) -> None:
+def _require_engine_layout(part: ModelFile) -> None:
     """The checks of gguf_init_from_reader in ggml/src/gguf.cpp."""
     if part.header.nested:
         raise InputError(

@@ -76,11 +76,11 @@ def _layer(keys: _Keys, block: int, stems: set[str]) -> Layer:
         kv_heads=kv_heads,
         key_size=_head_size(keys, "key", heads, window) if kv_heads else 0,
         value_size=_head_size(keys, "value", heads, window) if kv_heads else 0,
-        latent=bool(kv_heads and keys.number("attention.key_length_mla")),
+        mla=bool(kv_heads and keys.number("attention.key_length_mla")),
         window=window,
         owns_cache=block < blocks - keys.number("attention.shared_kv_layers"),
         state_bytes=_state_elements(keys) * _STATE_ELEMENT_BYTES if recurrent else 0,
-        predicts_next=block >= blocks - keys.number("nextn_predict_layers"),
+        nextn=block >= blocks - keys.number("nextn_predict_layers"),
     )
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from gguf_tools.assemble import Files, Part
+from gguf_tools.assemble import Files, ModelFile
 from gguf_tools.errors import InputError
 from gguf_tools.header import MAGIC, read_header
 from gguf_tools.model import Origin
@@ -81,7 +81,7 @@ def _finished_name(path: Path) -> Path:
     return path.with_suffix("") if path.suffix in _UNFINISHED and path.stem.lower().endswith(".gguf") else path
 
 
-def _read_part(path: Path) -> Part | None:
+def _read_part(path: Path) -> ModelFile | None:
     candidates = (path, *(Path(f"{path}{suffix}") for suffix in _UNFINISHED))
     # os.path's tests return False for a name that is too long, where Path's raise.
     present = [other for other in candidates if os.path.exists(other)]  # noqa: PTH110
@@ -97,10 +97,10 @@ def _read_part(path: Path) -> Part | None:
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions and its disk.") from error
     # aria2 gives a file its full length at once, and keeps a control file beside it until the end.
-    return Part(str(found), header, size, unfinished=found != path or os.path.exists(f"{path}.aria2"))  # noqa: PTH110
+    return ModelFile(str(found), header, size, unfinished=found != path or os.path.exists(f"{path}.aria2"))  # noqa: PTH110
 
 
-def _missing(source: str, path: Path) -> Part:
+def _missing(source: str, path: Path) -> ModelFile:
     if os.path.islink(path):  # noqa: PTH114
         raise InputError(f"{path} is a link to {path.readlink()}, which does not exist. Is its disk mounted?")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source) and not source.lower().endswith(".gguf"):

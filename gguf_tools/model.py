@@ -63,11 +63,11 @@ class Layer:
     kv_heads: int = 0  # 0: the block does not attend
     key_size: int = 0  # per head, as cached: for MLA the latent rank plus the rotary part
     value_size: int = 0
-    latent: bool = False  # MLA: V is a view of K, so only K is stored
+    mla: bool = False  # V is a view of K, so only K is stored
     window: int = 0  # 0: the whole context
     owns_cache: bool = True  # False: it reads an earlier block's cache
     state_bytes: int = 0  # recurrent state for one sequence
-    predicts_next: bool = False  # a NextN (MTP) block, which is loaded only on request
+    nextn: bool = False  # a NextN (MTP) block, which is loaded only on request
 
 
 @dataclass(frozen=True)

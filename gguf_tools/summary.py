@@ -17,7 +17,7 @@ def parameters(model: Model) -> int:
 
 def active_parameters(model: Model) -> int:
     """Counted as model cards do: with the embeddings, the chosen experts only, and no NextN blocks."""
-    skipped = {index for index, layer in enumerate(model.layers) if layer.predicts_next}
+    skipped = {index for index, layer in enumerate(model.layers) if layer.nextn}
     used = (tensor for tensor in model.tensors if tensor.layer not in skipped)
     return sum(round(tensor.elements * (model.used_share if tensor.role is Role.EXPERT else 1)) for tensor in used)
 
@@ -83,12 +83,12 @@ def _layer(layer: Layer) -> dict[str, object]:
         "kv_heads": layer.kv_heads,
         "key_length": layer.key_size,
         "value_length": layer.value_size,
-        "mla": layer.latent,
+        "mla": layer.mla,
         "sliding_window": layer.window,
         "recurrent": layer.state_bytes > 0,
         "state_bytes": layer.state_bytes,
         "owns_cache": layer.owns_cache,
-        "nextn": layer.predicts_next,
+        "nextn": layer.nextn,
     }
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from fit.job import Target
+from fit.llamacpp.engine import Engine
 from fit.plan import Plan
 from fit.quantities import parse_context, parse_size
 from fit.request import ALL_LAYERS, Goal, Request
@@ -80,7 +80,7 @@ def plan(
         rig_file=_text(rig),
         rpc=_several(rpc),
     )
-    return plan_job(prepare_job(os.fspath(model), machine, request, Target(python=True)))
+    return plan_job(prepare_job(os.fspath(model), machine, request, Engine(python=True)))
 
 
 def load(
@@ -100,7 +100,7 @@ def load(
         from runtime.presets.restore import plan_from_preset
         from runtime.presets.store import open_preset
 
-        plan = plan_from_preset(open_preset(plan), Target(python=True))
+        plan = plan_from_preset(open_preset(plan), Engine(python=True))
     return load_llama(plan, on_progress=on_progress, save=save, **llama_kwargs)
 
 

@@ -13,7 +13,8 @@ from fit.check.review import review
 from fit.check.shell.invocation import Invocation, read_script
 from fit.findings import Finding
 from fit.hardware.rig import Rig
-from fit.job import Job, Target
+from fit.job import Job
+from fit.llamacpp.engine import Engine
 from fit.llamacpp.override_kv import with_keys
 from fit.llamacpp.read_args import Command, read_command
 from fit.memory.kv_cache import CACHE_TYPES
@@ -63,20 +64,20 @@ def open_script(path: str) -> Invocation:
 def check(
     invocation: Invocation,
     find_rig: Callable[[Sequence[str]], Rig],
-    target: Target,
+    engine: Engine,
     request: Request,
     *,
     model: str | None = None,
     depth: int | None = None,
 ) -> Checked:
     """Cost a command. `find_rig` takes its RPC servers. `model` stands in for the one that it names."""
-    command = read_command(invocation.args, {**os.environ, **invocation.variables}, target)
+    command = read_command(invocation.args, {**os.environ, **invocation.variables}, engine)
     numa = replace(invocation.numa, engine_mode=command.settings.numa.engine_mode)
     command = replace(command, settings=replace(command.settings, numa=numa))
     source = model or _model_source(command, invocation.directory)
     rig = _rig_under(invocation.variables, lambda: find_rig(command.rpc))
     request = _request(command, request, invocation.directory)
-    job = prepare_job(with_keys(open_model(source), command.keys), with_cores(rig, command.threads), request, target)
+    job = prepare_job(with_keys(open_model(source), command.keys), with_cores(rig, command.threads), request, engine)
     plan = assess_launch(job, launch_of(command, job.model, job.rig), depth)
     findings = (*invocation.findings, *variable_findings(invocation.variables, rig), *command.findings)
     return Checked(_with_findings(plan, (*findings, *review(command, plan))), command)
@@ -153,7 +154,7 @@ def _request(command: Command, request: Request, directory: str) -> Request:
 
 def _job_for_planning(old: Plan, command: Command) -> Job:
     settings, model = old.launch.settings, old.job.model
-    parallel = settings.sequences if command.slots_given else 1
+    parallel = settings.n_parallel if command.slots_given else 1
     context = settings.context // parallel if command.context else None
     # The planner uses one type for K and V: the finer of the two, so that no quality is lost.
     kinds = [kind for kind in (settings.cache_k, settings.cache_v) if kind in CACHE_TYPES] or ["q4_0"]

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from fit.compare import Candidate, Comparison, compared
+from fit.compare import Compared, Comparison, compared
 from fit.findings import warning
 from fit.hardware.rig import Rig
-from fit.job import Job, Target
+from fit.job import Job
+from fit.llamacpp.engine import Engine
 from fit.request import Request
 from gguf_tools.errors import InputError
 from runtime.models.opening import list_models, open_model
@@ -17,11 +18,11 @@ _MODELS_AT_ONCE = 3  # each fetches its shards in parallel too
 
 
 def compare_models(
-    sources: Sequence[str], rig: Rig, request: Request, target: Target, on_model: Callable[[str], None]
+    sources: Sequence[str], rig: Rig, request: Request, engine: Engine, on_model: Callable[[str], None]
 ) -> Comparison:
     """A folder's or repository's model that cannot be planned is reported and left out. A named one is an error."""
     offered = {name: exact for source in sources for name, exact in list_models(source).items()}
-    candidates: list[Candidate] = []
+    candidates: list[Compared] = []
     refusals: dict[str, InputError] = {}
     pool = ThreadPoolExecutor(_MODELS_AT_ONCE)
     try:
@@ -29,7 +30,7 @@ def compare_models(
             on_model(name)
             try:
                 model = replace(opening.result(), source=name)
-                candidates.append(_candidate(prepare_job(model, rig, request, target)))
+                candidates.append(_candidate(prepare_job(model, rig, request, engine)))
             except InputError as error:
                 if name in sources:
                     raise
@@ -42,11 +43,11 @@ def compare_models(
     return compared(candidates, [warning("model-left-out", message) for message in left_out])
 
 
-def _candidate(job: Job) -> Candidate:
+def _candidate(job: Job) -> Compared:
     plan = plan_job(job, remedies=False)
     is_longest = job.request.context == "max" or (job.request.context is None and not plan.fits)
     longest = (
         plan if is_longest else plan_job(replace(job, request=replace(job.request, context="max")), remedies=False)
     )
-    contexts = [each.launch.settings.sequence_cells for each in (plan, longest) if each.fits]
-    return Candidate(job.model.source, plan, max(contexts, default=None))
+    contexts = [each.launch.settings.n_ctx_seq for each in (plan, longest) if each.fits]
+    return Compared(job.model.source, plan, max(contexts, default=None))

@@ -11,10 +11,10 @@ from fit.hardware.numa import balancing_findings
 from fit.hardware.rig import Gpu, Rig
 from fit.units import GIB, show_size
 from gguf_tools.errors import RigfitError
-from runtime.engine.bindings import TESTED_VERSIONS, find_engine
+from runtime.engine.bindings import TESTED_VERSIONS, find_bindings
 from runtime.engine.install import install_command, listing_findings
 from runtime.engine.listing import Listing, engine_listing, server_listing
-from runtime.engine.llama_server import read_target
+from runtime.engine.llama_server import read_engine
 from runtime.paths import data_folder
 from runtime.rigs.detect import host
 from runtime.rigs.detect.nvml import read_nvidia_cards
@@ -35,13 +35,13 @@ def cpu_feature_findings(listing: Listing, rig: Rig) -> Iterator[Finding]:
 
 
 def _engine(rig: Rig) -> Iterator[Finding]:
-    engine, listing = find_engine(), engine_listing()
-    if engine is None or listing is None:
+    bindings, listing = find_bindings(), engine_listing()
+    if bindings is None or listing is None:
         message = "llama-cpp-python is not installed, so plans are estimates and `rigfit run` cannot work."
         yield warning("engine-missing", message, install_command(rig))
         return
-    if not engine.tested:
-        message = f"llama-cpp-python is {engine.version}, and rigfit needs {TESTED_VERSIONS[-1]} to verify and run."
+    if not bindings.tested:
+        message = f"llama-cpp-python is {bindings.version}, and rigfit needs {TESTED_VERSIONS[-1]} to verify and run."
         yield warning("engine-untested", message, install_command(rig))
     if listing.problem:
         yield error("engine-broken", f"llama-cpp-python does not start: {listing.problem}", install_command(rig))
@@ -55,12 +55,12 @@ def _server(rig: Rig, server: Path | None) -> Iterator[Finding]:
         yield Finding("llama-server-missing", message, "Install llama.cpp, or name its server with --llama-server.")
         return
     try:
-        target = read_target(server)
+        engine = read_engine(server)
     except RigfitError as problem:
         yield error("llama-server-broken", str(problem), "Install llama.cpp again.")
         return
-    if not target.knows("--load-mode"):
-        message = f"{server} is an older build, {target.version}. Plans use its flags, but it has no expert cache."
+    if engine.is_older:
+        message = f"{server} is an older build, {engine.version}. Plans use its flags, but it has no expert cache."
         yield Finding("llama-server-old", message, "Update llama.cpp.")
     listing = server_listing(server)
     if listing.problem:

@@ -5,25 +5,26 @@ from dataclasses import replace
 from fit.costing import assess
 from fit.findings import Finding
 from fit.hardware.rig import Rig
-from fit.job import Job, Target
+from fit.job import Job
 from fit.launch import Launch
+from fit.llamacpp.engine import Engine
 from fit.plan import Plan
 from fit.planner import make_plan
 from fit.request import Request
 from gguf_tools.model import Model
-from runtime.engine.bindings import find_engine
+from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.client import DryRunner
 from runtime.engine.install import build_findings
 from runtime.models.opening import model_findings, open_model
 from runtime.rigs.numa import numa_findings
 
 
-def prepare_job(source: str | Model, rig: Rig, request: Request, target: Target) -> Job:
+def prepare_job(source: str | Model, rig: Rig, request: Request, engine: Engine) -> Job:
     return Job(
         model=open_model(source) if isinstance(source, str) else source,
         rig=with_cores(rig, request.threads),
         request=request,
-        target=target,
+        engine=engine,
         projector=open_model(request.mmproj, "projector") if request.mmproj else None,
         draft=open_model(request.draft) if request.draft else None,
         adapters=tuple(open_model(path, "adapter") for path in request.loras),
@@ -32,20 +33,19 @@ def prepare_job(source: str | Model, rig: Rig, request: Request, target: Target)
 
 def with_cores(rig: Rig, threads: int | None) -> Rig:
     """Where the cores are only assumed, the user's thread count is the better evidence."""
-    assumed = any(finding.code == "host-assumed" and "cores" in finding.message for finding in rig.findings)
-    if not assumed or not threads or threads <= rig.host.cores:
+    if not rig.cores_assumed or not threads or threads <= rig.host.cores:
         return rig
     note = Finding("cores-from-threads", f"{threads} threads were asked for, so {threads} cores are assumed instead.")
     return replace(rig, host=replace(rig.host, cores=threads), findings=(*rig.findings, note))
 
 
 def plan_job(job: Job, *, remedies: bool = True) -> Plan:
-    with DryRunner(find_engine()) as counter:
+    with DryRunner(find_bindings()) as counter:
         return _with_local_findings(make_plan(job, counter, remedies=remedies))
 
 
 def assess_launch(job: Job, launch: Launch, depth: int | None = None) -> Plan:
-    with DryRunner(find_engine()) as counter:
+    with DryRunner(find_bindings()) as counter:
         return _with_local_findings(assess(job, launch, counter, depth))
 
 

@@ -15,7 +15,7 @@ from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.flash_attention import cache_type_problem, has_flash_attention
 from fit.llamacpp.overrides import place
-from fit.memory.breakdown import Count, Counts, NoCountError
+from fit.memory.breakdown import Breakdown, Counts, NoCountError
 from fit.placement import Rule
 from fit.plan import Plan
 from fit.planner import make_plan
@@ -24,7 +24,7 @@ from fit.units import MIB
 from gguf_tools.builder import build
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.model import Model
-from runtime.engine.bindings import find_engine
+from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.client import DryRunner
 from runtime.models.opening import open_model
 from runtime.rigs.resolve import resolve_rig
@@ -71,10 +71,10 @@ def written_by_hand(plan: Plan, chance: random.Random) -> Plan:
     job, cards = plan.job, [gpu.name for gpu in plan.job.rig.gpus]
     count = len(job.model.layers) + 1
     offloaded = chance.choice((count, count, count, count // 2))
-    slots = [HOST] * (count - offloaded) + [cards[slot * len(cards) // offloaded] for slot in range(offloaded)]
+    layer_devices = [HOST] * (count - offloaded) + [cards[slot * len(cards) // offloaded] for slot in range(offloaded)]
     rules = [Rule(pattern, HOST) for pattern in chance.choice(((), ("exps",), ("ffn_(up|down)_exps",)))]
     settings = replace(plan.launch.settings, moe_cache=0, unified_cache=chance.random() < 0.5)
-    return assess(job, Launch(place(job.model, cards, slots, rules), settings), _no_count)
+    return assess(job, Launch(place(job.model, cards, layer_devices, rules), settings), _no_count)
 
 
 def _no_count(job: Job, launch: Launch) -> Counts:
@@ -91,12 +91,12 @@ def errors(plan: Plan, counter: DryRunner) -> Iterator[Error]:
     counts = counter(job, plan.launch).main
     settings, placement = plan.launch.settings, plan.launch.placement
     for use in plan.devices[:-1]:
-        count = counts.get(use.name, Count())
+        count = counts.get(use.name, Breakdown())
         over = (use.weights_bytes - count.weights, use.cache_bytes - count.cache, use.compute_bytes - count.compute)
         case = (
             f"{use.name} of {dict(zip(placement.devices, placement.tensor_split, strict=True))}, "
-            f"{len(placement.slots) - placement.gpu_layers} slots in RAM, {len(placement.rules)} rules, "
-            f"-c {settings.context} -np {settings.sequences} -ub {settings.ubatch} {settings.cache_k}"
+            f"{len(placement.layer_devices) - placement.gpu_layers} layer_devices in RAM, {len(placement.rules)} rules, "
+            f"-c {settings.context} -np {settings.n_parallel} -ub {settings.ubatch} {settings.cache_k}"
             f"{' unified' * settings.unified_cache}{' with expert cache' * bool(settings.moe_cache)}: "
             f"{[round(size / MIB, 1) for size in over]} MiB over, compute {count.compute // MIB}"
         )
@@ -111,7 +111,7 @@ def main() -> None:
     parser.add_argument("--by-hand", action="store_true", help="check hand-written commands, not plans")
     args = parser.parse_args()
     chance, failures = random.Random(args.seed), []
-    with DryRunner(find_engine()) as counter:
+    with DryRunner(find_bindings()) as counter:
         for source, model in ({source: open_model(source) for source in args.models} or default_models()).items():
             plans = (random_plan(model, chance, by_hand=args.by_hand) for _ in range(args.plans))
             found = [error for plan in plans for error in errors(plan, counter)]

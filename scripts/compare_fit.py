@@ -73,10 +73,12 @@ def engines_fit(job: Job, context: int) -> tuple[Placement, float]:
             server.kill()
     if seconds is None:
         sys.exit(f"llama-server stopped before it had fitted the model:\n{log[-500:]}")
-    slots = tuple(name if name in names else HOST for name in re.findall(r"layer +\d+ assigned to device (\w+)", log))
+    layer_devices = tuple(
+        name if name in names else HOST for name in re.findall(r"layer +\d+ assigned to device (\w+)", log)
+    )
     targets = re.findall(r"tensor (\S+) \(.*\) buffer type overridden to (\w+)", log)
     moved = {tensor: name if name in names else HOST for tensor, name in targets}
-    return Placement(names, slots, rules_for(moved), moved), seconds
+    return Placement(names, layer_devices, rules_for(moved), moved), seconds
 
 
 def rigfits_plan(scenario: Scenario) -> tuple[list[str], float]:

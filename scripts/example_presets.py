@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from fit.job import Target
+from fit.llamacpp.engine import Engine
 from fit.request import Goal, Request
 from runtime.planning import plan_job, prepare_job
 from runtime.presets.store import write_preset
@@ -27,7 +27,7 @@ def main() -> None:
         os.environ["RIGFIT_HOME"] = home  # so that no calibration of this machine's applies
         for name, (model, context, goal) in PRESETS.items():
             rig = resolve_rig(rig_file=str(EXAMPLES / "rigs" / f"{name}.toml"))
-            plan = plan_job(prepare_job(f"example:{model}", rig, Request(context=context, goal=goal), Target()))
+            plan = plan_job(prepare_job(f"example:{model}", rig, Request(context=context, goal=goal), Engine()))
             print(write_preset(EXAMPLES / "presets" / f"{name}-{model}.toml", plan, force=True, sampling=None))
 
 

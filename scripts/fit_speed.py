@@ -118,7 +118,7 @@ def _range(ratios: Sequence[float | None]) -> tuple[float, float]:
 
 def _uses_ram(run: Run) -> bool:
     placement = run.launch.placement
-    return HOST in (*placement.slots, *placement.moved.values())
+    return HOST in (*placement.layer_devices, *placement.moved.values())
 
 
 def _report(title: str, results: Sequence[Result]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from runtime.engine.bindings import find_engine
+from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.client import DryRunner
 from tests.lab import pieces as lab
 
@@ -79,7 +79,7 @@ def cli():
 
 @pytest.fixture(scope="module")
 def counter():
-    with DryRunner(find_engine()) as runner:
+    with DryRunner(find_bindings()) as runner:
         yield runner
 
 

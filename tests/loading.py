@@ -12,8 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 from fit.hardware.catalogue import find_card
 from fit.hardware.rig import HOST, Gpu, Host, Rig
-from fit.job import Job, Target
+from fit.job import Job
 from fit.launch import Launch, Settings
+from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place
 from fit.plan import Plan
 from fit.request import Request
@@ -26,15 +27,15 @@ def gpu(name, **fields):
     return Gpu(name, find_card("RTX 3090"), GIB, 16.0, **fields)
 
 
-def hand_plan(path, *, gpus=(), slots=None, rules=(), uses=(), request=None, adapters=(), **settings):
+def hand_plan(path, *, gpus=(), layer_devices=None, rules=(), uses=(), request=None, adapters=(), **settings):
     model = open_model(str(path))
     rig = Rig(tuple(gpus), Host(8 * GIB, 50.0, 2))
-    slots = tuple(slots or [HOST] * (len(model.layers) + 1))
-    placement = place(model, tuple(card.name for card in gpus), slots, tuple(rules))
+    layer_devices = tuple(layer_devices or [HOST] * (len(model.layers) + 1))
+    placement = place(model, tuple(card.name for card in gpus), layer_devices, tuple(rules))
     defaults = {"context": 1024, "threads": 1, "batch_threads": 1, "ubatch": 128}
     launch = Launch(placement, Settings(**defaults | settings))
     adapters = tuple(open_model(str(adapter), "adapter") for adapter in adapters)
-    job = Job(model, rig, request or Request(), Target(python=True), adapters=adapters)
+    job = Job(model, rig, request or Request(), Engine(python=True), adapters=adapters)
     return Plan(job, launch, tuple(uses), predict(model, rig, launch, 0), verified=False)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fit.job import Target
+from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place
 from fit.placement import Rule
 from fit.request import Request
@@ -13,15 +13,15 @@ from runtime.rigs.resolve import resolve_rig
 
 def small_plan(model, gpus=("none",), rpc=(), **request):
     request = Request(**{"context": 512, "threads": 1, "verify": False, **request})
-    return plan_job(prepare_job(str(model), resolve_rig(gpus=gpus, ram="2GiB", rpc=rpc), request, Target()))
+    return plan_job(prepare_job(str(model), resolve_rig(gpus=gpus, ram="2GiB", rpc=rpc), request, Engine()))
 
 
 def spread_plan(model, gpus, **request):
     """Use every card and a rule, which the planner would not do for so small a model."""
     plan = small_plan(model, gpus, margin=2**20, ubatch=64, **request)
     devices = [gpu.name for gpu in plan.job.rig.gpus]
-    slots = ["Host", *[devices[0]] * 4, *[devices[-1]] * 2]
-    placement = place(plan.job.model, devices, slots, [Rule(r"^blk\.[23]\.ffn_(down|gate|up)_exps", "Host")])
+    layer_devices = ["Host", *[devices[0]] * 4, *[devices[-1]] * 2]
+    placement = place(plan.job.model, devices, layer_devices, [Rule(r"^blk\.[23]\.ffn_(down|gate|up)_exps", "Host")])
     return assess_launch(plan.job, replace(plan.launch, placement=placement))
 
 

@@ -15,7 +15,7 @@ from fit.units import GIB, MIB
 from runtime.bench.calibrate import calibrated, shortfalls
 from runtime.bench.report import benchmark
 from runtime.bench.tune import Change, Trial, changed, changes_to_try, tune
-from runtime.bench.workload import Measurement, Workload, filled, predicted, steady_rate, workload_for
+from runtime.bench.workload import BenchWork, Measurement, filled, predicted, steady_rate, workload_for
 from runtime.presets.store import open_preset
 from runtime.rigs.calibration import calibration_path, store_calibration, stored_calibration
 from runtime.rigs.resolve import resolve_rig
@@ -83,7 +83,7 @@ def test_a_hiccup_does_not_move_the_rate():
 def test_a_rig_far_slower_than_predicted_gets_less_work(tps, depth, prompt, monkeypatch):
     computed = []
     monkeypatch.setattr("runtime.bench.workload.time", SimpleNamespace(monotonic=lambda: len(computed) / tps))
-    done = filled(Workload(4096, 2048, 128, fill_s=30), lambda first, last: computed.extend(range(first, last)))
+    done = filled(BenchWork(4096, 2048, 128, fill_s=30), lambda first, last: computed.extend(range(first, last)))
     assert (done.depth, done.prompt) == pytest.approx((depth, prompt), rel=0.1)
     assert computed == list(range(done.depth))
     assert filled(done, lambda first, last: None) == done  # so that every trial of a tuning does the same
@@ -110,7 +110,7 @@ def test_a_trial_that_passes_the_deadline_is_cut_off(hybrid):
 def test_a_ubatch_that_the_prompt_cannot_tell_apart_is_not_tried(hybrid, monkeypatch):
     monkeypatch.setattr("runtime.bench.tune.changes_to_try", lambda plan: [Change(ubatch=1024)])
     first = Trial(Change(), hybrid, Measurement(1.0, 1.0))
-    (_, trial), _ = tune(first, None, Workload(32, 512, 16), float("inf"), lambda change: None)
+    (_, trial), _ = tune(first, None, BenchWork(32, 512, 16), float("inf"), lambda change: None)
     assert trial.problem == "needs a larger --budget"
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fit.check.shell.invocation import read_words
-from fit.job import Target
+from fit.llamacpp.engine import Engine
 from fit.request import Request
 from fit.units import GIB, MIB
 from gguf_tools import families
@@ -154,7 +154,7 @@ def test_bad_input_names_the_fix(cli, args, words):
 
 def checked(args, *cards, ram=64 * GIB):
     rig = rig_of(*cards, ram=ram)
-    return check(read_words(args.split()), lambda _: rig, Target(), Request()).plan
+    return check(read_words(args.split()), lambda _: rig, Engine(), Request()).plan
 
 
 def test_overridden_keys_are_counted():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fit.check.command_launch import launch_of
 from fit.hardware.gpu_spec import describe_cards
 from fit.hardware.rig import HOST, Host, Rig
-from fit.job import Target
+from fit.llamacpp.engine import Engine
 from fit.llamacpp.options import known_options
 from fit.llamacpp.patterns import portable_pattern
 from fit.llamacpp.read_args import read_command
@@ -26,8 +26,8 @@ def launch(args, model=MOE, **variables):
     return launch_of(read_command(args.split(), variables), model, RIG)
 
 
-def codes(args, target=None):
-    return [finding.code for finding in read_command(args.split(), target=target).findings]
+def codes(args, engine=None):
+    return [finding.code for finding in read_command(args.split(), engine=engine).findings]
 
 
 def test_the_option_table_is_the_engines(llama_server):
@@ -40,10 +40,10 @@ def test_the_option_table_is_the_engines(llama_server):
 
 def test_defaults_are_the_servers():
     plan = launch("")
-    assert (plan.settings.sequences, plan.settings.unified_cache, plan.settings.context) == (4, True, 65536)
+    assert (plan.settings.n_parallel, plan.settings.unified_cache, plan.settings.context) == (4, True, 65536)
     assert (plan.settings.prompt_cache, plan.settings.checkpoints, plan.settings.threads) == (8192 * MIB, 32, 6)
     assert plan.placement.tensor_split == (33, 16)  # by free memory
-    assert (launch("-np 2 -c 8192").settings.sequence_cells, launch("-c 0").settings.context) == (4096, 65536)
+    assert (launch("-np 2 -c 8192").settings.n_ctx_seq, launch("-c 0").settings.context) == (4096, 65536)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_defaults_are_the_servers():
 )
 def test_layers_are_dealt_as_the_engine_deals_them(args, devices, on_host, split):
     placement = launch(args).placement
-    assert (placement.devices, placement.slots.count(HOST), placement.tensor_split) == (devices, on_host, split)
+    assert (placement.devices, placement.layer_devices.count(HOST), placement.tensor_split) == (devices, on_host, split)
 
 
 def test_overrides_accumulate_and_the_first_match_wins():
@@ -94,8 +94,8 @@ def test_old_load_flags_mean_a_load_mode(args, mode):
 
 def test_a_removed_flag_is_fine_for_a_build_that_has_it():
     assert codes("--no-mmap") == ["removed-flag"]
-    assert codes("--no-mmap", Target(flags=frozenset({"--no-mmap"}))) == []
-    assert codes("--load-mode none", Target(flags=frozenset({"--no-mmap"}))) == ["unknown-flag"]
+    assert codes("--no-mmap", Engine(flags=frozenset({"--no-mmap"}))) == []
+    assert codes("--load-mode none", Engine(flags=frozenset({"--no-mmap"}))) == ["unknown-flag"]
 
 
 @pytest.mark.parametrize(("args", "on"), [("-fa 1", True), ("-fa -c 512", True), ("-fa 0", False), ("-ctv q8_0", True)])

@@ -24,7 +24,7 @@ from gguf_tools.errors import InputError
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.families import Blueprint, Size
 from gguf_tools.model import Layer
-from runtime.engine.bindings import find_engine
+from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.client import DryRunner
 from runtime.models.opening import open_model
 from runtime.planning import plan_job
@@ -84,7 +84,7 @@ def test_the_estimate_holds_for_tied_fused_and_nextn_models(counter, blueprint, 
 @pytest.mark.parametrize("unified", [False, True])
 def test_the_estimate_holds_when_a_long_cache_is_staged_from_ram(counter, unified):
     model = example("llama-3-8b")
-    settings = Settings(65536, 1, 1, sequences=4, unified_cache=unified)
+    settings = Settings(65536, 1, 1, n_parallel=4, unified_cache=unified)
     launch = Launch(place(model, ["CUDA0"], [HOST] * 21 + ["CUDA0"] * 12), settings)
     plan = assess(Job(model, ONE_CARD, Request(verify=False)), launch, counter)
     assert [error.case for error in errors(plan, counter) if not error.acceptable] == []
@@ -93,7 +93,7 @@ def test_the_estimate_holds_when_a_long_cache_is_staged_from_ram(counter, unifie
 def test_the_estimate_holds_for_a_hybrid_with_staged_experts_and_a_long_quantized_cache(counter):
     model = example("qwen3.5-35b")
     placement = place(model, ["CUDA0"], ["CUDA0"] * (len(model.layers) + 1), [Rule("exps", HOST)])
-    settings = Settings(262144, 1, 1, sequences=2, ubatch=256, cache_k="q8_0", cache_v="q8_0")
+    settings = Settings(262144, 1, 1, n_parallel=2, ubatch=256, cache_k="q8_0", cache_v="q8_0")
     plan = assess(Job(model, ONE_CARD, Request(verify=False)), Launch(placement, settings), counter)
     assert [error.case for error in errors(plan, counter) if not error.acceptable] == []
 
@@ -152,9 +152,13 @@ def test_a_quantized_cache_is_counted_with_its_f16_copy(counter):
 
 def test_pipeline_copies_are_counted_and_any_rule_ends_them(counter):
     model, rig = example("llama-3-8b"), rig_of(("RTX 3090", 23800), ("RTX 3090", 23800))
-    slots = ["CUDA0"] * 16 + ["CUDA1"] * 17
+    layer_devices = ["CUDA0"] * 16 + ["CUDA1"] * 17
     piped, plain = (
-        assess(Job(model, rig), Launch(place(model, ["CUDA0", "CUDA1"], slots, rules), Settings(8192, 1, 1)), counter)
+        assess(
+            Job(model, rig),
+            Launch(place(model, ["CUDA0", "CUDA1"], layer_devices, rules), Settings(8192, 1, 1)),
+            counter,
+        )
         for rules in ([], [Rule("nothing", HOST)])
     )
     assert piped.devices[1].compute_bytes >= plain.devices[1].compute_bytes + 3 * 8192 * 512 * 2
@@ -204,7 +208,7 @@ def test_a_hang_costs_only_the_verification(monkeypatch):
             workers.append(self)
 
     monkeypatch.setattr(subprocess, "Popen", Frozen)
-    with DryRunner(find_engine(), timeout_s=0.2) as runner:
+    with DryRunner(find_bindings(), timeout_s=0.2) as runner:
         assert "no answer" in unverified_reason(make_plan(Job(example("llama-3-8b"), ONE_CARD), runner))
     assert [worker.returncode for worker in workers] == [-signal.SIGKILL]
 
@@ -214,5 +218,5 @@ def test_a_hang_costs_only_the_verification(monkeypatch):
     [(None, "not installed"), ({"version": "9.9.9"}, "9.9.9 is untested"), ({"library_folder": "/none"}, "libmtmd")],
 )
 def test_a_missing_or_untested_engine_costs_only_the_verification(change, reason):
-    with DryRunner(change and replace(find_engine(), **change)) as runner:
+    with DryRunner(change and replace(find_bindings(), **change)) as runner:
         assert reason in unverified_reason(make_plan(Job(example("llama-3-8b"), ONE_CARD), runner))

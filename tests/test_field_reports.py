@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 import rigfit
-from fit.job import Target
+from fit.llamacpp.engine import Engine
 from fit.request import Request
 from fit.units import GIB, MIB
 from runtime.doctor import examine
@@ -24,8 +24,8 @@ from runtime.rigs.resolve import resolve_rig
 from tests.machines import box_fixture, codes, listed, nvidia, p40, rtx3090  # noqa: F401
 
 
-def plan_for(rig, model, target=None, **request):
-    return plan_job(prepare_job(f"example:{model}", rig, Request(verify=False, **request), target or Target()))
+def plan_for(rig, model, engine=None, **request):
+    return plan_job(prepare_job(f"example:{model}", rig, Request(verify=False, **request), engine or Engine()))
 
 
 def flag(plan, name):
@@ -200,7 +200,7 @@ def test_a_gh200_is_two_pools_and_no_figure_is_negative():
     """A server charged 340 GiB of DeepSeek R1 to 94.5 GiB of HBM, and reported a negative KV cache."""
     plan = rigfit.plan("example:kimi-k2.5", gpus="GH200", verify=False)
     assert plan.fits
-    assert set(plan.launch.placement.slots) == {"CUDA0"}
+    assert set(plan.launch.placement.layer_devices) == {"CUDA0"}
     assert all("_exps" in name for name in plan.launch.placement.moved)
     figures = [value for use in plan.to_dict()["devices"] for value in use.values() if isinstance(value, int)]
     assert min(figures) >= 0
@@ -221,7 +221,7 @@ def test_a_discrete_card_is_not_taken_for_unified_memory(box, driver):
 def test_pascal_does_not_silently_fall_back_to_the_cpu(box):
     """Docker model-runner issue 929. Here the real engine is a build that cannot see the card."""
     box.cards(nvidia("NVIDIA GeForce GTX 1080 Ti", 1, 11264, (6, 1)))
-    plan = plan_for(box.rig(), "llama-3-8b", Target(python=True))
+    plan = plan_for(box.rig(), "llama-3-8b", Engine(python=True))
     (finding,) = [finding for finding in plan.findings if finding.code == "build-lacks-card"]
     assert "CUDA0 (GTX 1080 Ti)" in finding.message
     assert "-DCMAKE_CUDA_ARCHITECTURES=61 -DCMAKE_CUDA_COMPILER=/usr/local/cuda-12/" in finding.remedy

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fit.hardware.rig import HOST
-from fit.job import Job, Target
+from fit.job import Job
+from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place, rules_for
 from fit.planner import make_plan
 from fit.request import Goal, Request
@@ -50,7 +51,7 @@ def test_replayed_flags_give_the_planned_placement_within_budget(seed):
     assert found == {tensor.name: plan.launch.placement.device_of(tensor) for tensor in model.tensors}
     loaded = Counter()
     for tensor in model.tensors:
-        if tensor.layer is None or not model.layers[tensor.layer].predicts_next:
+        if tensor.layer is None or not model.layers[tensor.layer].nextn:
             loaded[found[tensor.name]] += tensor.size
     if model.tied_output and found["output_norm.weight"] != HOST:
         loaded[found["output_norm.weight"]] += model.by_name["token_embd.weight"].size
@@ -99,7 +100,7 @@ def test_the_same_input_gives_the_same_plan_in_every_process(cli):
 def test_an_older_server_gets_its_own_spelling_and_a_whole_ubatch_of_logits():
     model, rig = example("qwen3-30b"), rig_of(("RTX 3060", 11800))
     new = estimated(model, rig, moe_cache=0)
-    old = make_plan(Job(model, rig, Request(verify=False), Target(flags=frozenset({"--no-mmap", "--fit"}))), None)
+    old = make_plan(Job(model, rig, Request(verify=False), Engine(flags=frozenset({"--no-mmap", "--fit"}))), None)
     assert flag(new.argv, "--load-mode") == "none"
     assert "--no-mmap" in old.argv
     assert not {"--load-mode", "--cache-ram", "--moe-cache-mib"} & set(old.argv)
@@ -110,5 +111,5 @@ def test_only_an_older_server_holds_a_whole_ubatch_of_logits():
     """The card holds the whole model, so no staged weights outweigh the logits."""
     job = Job(example("qwen3-30b"), rig_of(("RTX 3090", 23800)), Request(verify=False, ubatch=512))
     new = make_plan(job, None)
-    old = make_plan(replace(job, target=Target(flags=frozenset({"--no-mmap", "--fit"}))), None)
+    old = make_plan(replace(job, engine=Engine(flags=frozenset({"--no-mmap", "--fit"}))), None)
     assert old.devices[0].compute_bytes > 512 * job.model.vocab_size * 4 > new.devices[0].compute_bytes

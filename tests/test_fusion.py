@@ -17,9 +17,9 @@ from fit.request import Request
 from fit.units import MIB
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.skeleton import write_skeleton
-from runtime.engine.bindings import find_engine
+from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.cards import VirtualCards
-from runtime.engine.dryrun.worker import Counter
+from runtime.engine.dryrun.worker import Worker
 from runtime.engine.params import order_for
 from scripts.check_estimate import random_plan
 from tests.lab import pieces as lab
@@ -28,7 +28,7 @@ from tests.planning import example, rig_of
 
 
 def by_the_engines_rules(orders):
-    counter = Counter(find_engine().library_folder)
+    counter = Worker(find_bindings().library_folder)
     rules = ctypes.CDLL(str(lab.cuda_fusion()))
 
     def optimizer(_, *, tensor_cores):
@@ -65,7 +65,7 @@ def test_the_allowance_holds_the_counted_growth_where_it_is_a_whole_staged_tenso
     model = example("qwen3-235b")
     rule = Rule(r"^blk\.(\d|10|11|13|16)\.ffn_(down|gate|up)_exps", "CUDA0")
     placement = place(model, ["CUDA0"], [HOST] * 94 + ["CUDA0"], [rule])
-    launch = Launch(placement, Settings(524288, 1, 1, sequences=4, ubatch=256))
+    launch = Launch(placement, Settings(524288, 1, 1, n_parallel=4, ubatch=256))
     job = Job(model, rig_of(("RTX 4090", 23608)))
     plan = assess(job, launch, counter)
     growth = real_growth([plan], tmp_path)[0]["CUDA0"]

@@ -9,7 +9,7 @@ from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
 from fit.llamacpp.overrides import place
-from fit.memory.graph_replay.buffers import OUTLINED, outlined_buffers
+from fit.memory.graph_replay.buffers import REPLAYED, replayed_buffers
 from fit.placement import Rule
 from fit.request import Request
 from fit.units import MIB
@@ -27,11 +27,11 @@ RIG = rig_of(("RTX 3090", 23800), ("P40", 24297))
 def random_launch(model, chance):
     count = len(model.layers) + 1
     in_ram = chance.choice((0, 0, count // 3))
-    slots = [HOST] * in_ram + [CARDS[2 * slot // (count - in_ram)] for slot in range(count - in_ram)]
+    layer_devices = [HOST] * in_ram + [CARDS[2 * slot // (count - in_ram)] for slot in range(count - in_ram)]
     rules = chance.choice(([], [Rule("exps", HOST)], [Rule(r"[13579]\.ffn_(up|down)", HOST), Rule("exps", "CUDA1")]))
     cache, ubatch = chance.choice(("f16", "q8_0")), chance.choice((256, 512, 2048))
-    settings = Settings(chance.choice((8192, 131072)), 1, 1, sequences=chance.choice((1, 4)), ubatch=ubatch)
-    return Launch(place(model, CARDS, slots, rules), replace(settings, cache_k=cache, cache_v=cache))
+    settings = Settings(chance.choice((8192, 131072)), 1, 1, n_parallel=chance.choice((1, 4)), ubatch=ubatch)
+    return Launch(place(model, CARDS, layer_devices, rules), replace(settings, cache_k=cache, cache_v=cache))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -40,11 +40,11 @@ def test_the_outline_agrees_with_the_count(counter, name):
     for _ in range(3):
         launch = random_launch(job.model, chance)
         counts = counter(job, launch).main
-        assert outlined_buffers(job, launch) == pytest.approx({card: counts[card].compute for card in CARDS}, abs=MIB)
+        assert replayed_buffers(job, launch) == pytest.approx({card: counts[card].compute for card in CARDS}, abs=MIB)
 
 
 def test_every_outlined_architecture_is_held_against_the_count():
-    assert {model.architecture for model in MODELS.values()} == OUTLINED
+    assert {model.architecture for model in MODELS.values()} == REPLAYED
 
 
 def test_a_graph_that_is_not_outlined_is_left_to_the_formula():
@@ -54,7 +54,7 @@ def test_a_graph_that_is_not_outlined_is_left_to_the_formula():
 
     def outlined(blueprint, settings):
         model = build(blueprint)
-        return outlined_buffers(Job(model, RIG), Launch(place(model, CARDS[:1], CARDS[:1] * 5), settings))
+        return replayed_buffers(Job(model, RIG), Launch(place(model, CARDS[:1], CARDS[:1] * 5), settings))
 
     assert outlined(known, settings)
     assert not outlined(without_gate, settings)

@@ -11,10 +11,10 @@ import gguf
 import pytest
 
 from gguf_tools import limits
-from gguf_tools.assemble import Files, Part
+from gguf_tools.assemble import Files, ModelFile
 from gguf_tools.errors import InputError
 from gguf_tools.header import read_header
-from gguf_tools.kinds import Kind, require_loadable
+from gguf_tools.kinds import FileKind, require_loadable
 from gguf_tools.model import Origin, Role
 from gguf_tools.roles import classify
 from gguf_tools.summary import summarize
@@ -27,7 +27,7 @@ from tests.lab import pieces as lab
 
 def parse(data):
     header = read_header(io.BytesIO(data).read, "test.gguf")
-    return Files("test.gguf", Origin.LOCAL, "test.gguf", (Part("test.gguf", header, len(data)),))
+    return Files("test.gguf", Origin.LOCAL, "test.gguf", (ModelFile("test.gguf", header, len(data)),))
 
 
 def every_kind_of_value(writer):
@@ -180,7 +180,7 @@ def test_nested_arrays_are_read_but_not_planned():
     files = parse(pack([*llama_keys(), nested], [tensor(b"t", (8,), 0, 0)], 32))
     assert files.model.metadata["a"] == ((5,), ())
     with pytest.raises(InputError, match="nested"):
-        require_loadable(files, Kind.MODEL)
+        require_loadable(files, FileKind.MODEL)
 
 
 def test_every_prefix_of_a_header_is_called_cut_off(tmp_path):
@@ -206,7 +206,7 @@ def test_a_mutated_header_is_read_or_refused_with_a_message(tmp_path):
         try:
             files = parse(mutated(data[:length], rng) + data[length:])
             json.dumps(summarize(files), allow_nan=False)
-            require_loadable(files, Kind.MODEL)
+            require_loadable(files, FileKind.MODEL)
         except InputError:
             continue
         accepted += 1

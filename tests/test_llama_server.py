@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from gguf_tools.errors import InputError
-from runtime.engine.llama_server import find_llama_server, flags_in, read_target
+from runtime.engine.llama_server import find_llama_server, flags_in, read_engine
 from tests.serving import SMALL, free_port, running, wait_for_health
 
 
@@ -28,7 +28,7 @@ def test_each_build_starts_with_the_flags_emitted_for_it(request, cli, smollm, t
     rig.write_text('[[host.node]]\ncores = 1\nram = "8GiB"\n' * 2)  # under a NUMA policy, a plan does not map the file
     plan = json.loads(cli("plan", smollm, "--rig", rig, *SMALL, "--llama-server", program, "--json").stdout)
     assert speaks in plan["argv"]
-    assert not read_target(program).knows(refuses)
+    assert not read_engine(program).knows(refuses)
     assert "Paris" in completion(program, plan["argv"])[0]
 
 
@@ -42,7 +42,7 @@ def test_help_is_read_for_flags_and_not_for_mentions_of_them():
 
 
 def test_the_server_is_found_by_file_by_build_folder_or_on_the_path(llama_server, monkeypatch):
-    assert (find_llama_server(None), read_target(None).flags) == (None, None)
+    assert (find_llama_server(None), read_engine(None).flags) == (None, None)
     assert find_llama_server(str(llama_server)) == find_llama_server(str(llama_server.parents[1])) == llama_server
     monkeypatch.setenv("PATH", str(llama_server.parent))
     assert find_llama_server(None) == llama_server
@@ -52,4 +52,4 @@ def test_what_is_no_llama_server(tmp_path):
     with pytest.raises(InputError, match="no program"):
         find_llama_server(str(tmp_path / "missing"))
     with pytest.raises(InputError, match="not a llama-server"):
-        read_target(find_llama_server(shutil.which("true")))
+        read_engine(find_llama_server(shutil.which("true")))

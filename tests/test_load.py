@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from fit.hardware.rig import HOST, Remote
-from fit.memory.breakdown import DeviceUse
+from fit.memory.breakdown import DeviceMemory
 from fit.placement import Rule
 from fit.request import Request
 from fit.units import GIB, MIB
@@ -27,7 +27,7 @@ CARDS = [("RTX 3090", 200), ("Tesla P40", 200)]
 # The second card comes first, so that the engine's own order would be wrong.
 SPREAD = {
     "gpus": [gpu("CUDA1"), gpu("CUDA0")],
-    "slots": [HOST, "CUDA1", "CUDA1", "CUDA1", "CUDA1", "CUDA0", "CUDA0"],
+    "layer_devices": [HOST, "CUDA1", "CUDA1", "CUDA1", "CUDA1", "CUDA0", "CUDA0"],
     "rules": [Rule(r"^blk\.1\.ffn_up", HOST), Rule(r"^blk\.2\.ffn_(up|down)", "CUDA0")],
 }
 
@@ -47,7 +47,7 @@ def load_each(plans):
 
 
 def use(name, free, weights, allowance=0):
-    return DeviceUse(name, "RTX 3090", free, weights, 0, 0, allowance)
+    return DeviceMemory(name, "RTX 3090", free, weights, 0, 0, allowance)
 
 
 def test_every_family_is_placed_as_planned_and_answers_as_on_the_cpu(tiny_model, standin_env):
@@ -61,14 +61,14 @@ def test_every_family_is_placed_as_planned_and_answers_as_on_the_cpu(tiny_model,
         assert set(logged_buffers(log, "model")) == {HOST, "CUDA0", "CUDA1"}
         assert tuple(re.findall(r"load_tensors: layer +\d+ assigned to device (\w+)", log)) == (
             "CPU",
-            *placement.slots[1:],
+            *placement.layer_devices[1:],
         )
         assert text == load_and_reply(hand_plan(path, repack=False))[0]
 
 
 def test_the_settings_reach_the_engine(tiny_model):
     plan = hand_plan(
-        tiny_model("swa"), context=4096, sequences=2, cache_k="q8_0", cache_v="q8_0", batch=1024, ubatch=256
+        tiny_model("swa"), context=4096, n_parallel=2, cache_k="q8_0", cache_v="q8_0", batch=1024, ubatch=256
     )
     log = []
     with contextlib.closing(load_llama(plan, on_log=log.append)) as llama:
@@ -84,7 +84,9 @@ def test_the_settings_reach_the_engine(tiny_model):
 
 
 def test_whole_layers_on_two_cards_are_pipelined(tiny_model, standin_env):
-    plan = hand_plan(tiny_model("plain"), gpus=[gpu("CUDA0"), gpu("CUDA1")], slots=["CUDA0"] * 3 + ["CUDA1"] * 4)
+    plan = hand_plan(
+        tiny_model("plain"), gpus=[gpu("CUDA0"), gpu("CUDA1")], layer_devices=["CUDA0"] * 3 + ["CUDA1"] * 4
+    )
     _, log = in_new_process(standin_env(CARDS), load_and_reply, plan)
     assert plan.launch.pipelined
     assert "pipeline parallelism enabled" in log
@@ -121,7 +123,7 @@ def fail_then_load(too_large, plan):
 
 
 def test_running_out_of_memory_is_said_plainly_and_frees_the_card(tiny_model, standin_env):
-    on_card = {"gpus": [gpu("CUDA0")], "slots": ["CUDA0"] * 7}
+    on_card = {"gpus": [gpu("CUDA0")], "layer_devices": ["CUDA0"] * 7}
     plans = [hand_plan(tiny_model("mla"), **on_card, context=context) for context in (8192, 256)]
     message, text = in_new_process(standin_env({"RTX 3090": 28}), fail_then_load, *plans)
     assert re.search("ran out of memory while loading the model .*CUDA0.* --margin", message)
@@ -147,7 +149,9 @@ def test_two_rpc_workers_hold_their_share(tiny_model, rpc_server):
     with rpc_worker(rpc_server) as first, rpc_worker(rpc_server) as second:
         gpus = [gpu("RPC0", remote=Remote(first)), gpu("RPC1", remote=Remote(second))]
         rules = [Rule(r"^blk\.0\.ffn_up_exps", "RPC1")]
-        plan = hand_plan(tiny_model("moe"), gpus=gpus, slots=[HOST] * 2 + ["RPC0"] * 3 + ["RPC1"] * 2, rules=rules)
+        plan = hand_plan(
+            tiny_model("moe"), gpus=gpus, layer_devices=[HOST] * 2 + ["RPC0"] * 3 + ["RPC1"] * 2, rules=rules
+        )
         text, log = in_new_process({}, load_and_reply, plan)
     for card in gpus:
         planned = sum(t.size for t in plan.job.model.tensors if plan.launch.placement.device_of(t) == card.name)
@@ -157,7 +161,7 @@ def test_two_rpc_workers_hold_their_share(tiny_model, rpc_server):
 
 def test_an_unreachable_worker_is_an_error_before_loading(tiny_model):
     endpoint = free_endpoint()
-    plan = hand_plan(tiny_model("plain"), gpus=[gpu("RPC0", remote=Remote(endpoint))], slots=["RPC0"] * 7)
+    plan = hand_plan(tiny_model("plain"), gpus=[gpu("RPC0", remote=Remote(endpoint))], layer_devices=["RPC0"] * 7)
     with pytest.raises(EngineError, match=endpoint):
         load_llama(plan)
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from fit.hardware.rig import HOST
-from fit.job import Job, Target
+from fit.job import Job
 from fit.launch import Settings
+from fit.llamacpp.engine import Engine
 from fit.memory.allowance import own_allowance
 from fit.planner import make_plan
 from fit.request import Goal, Request
@@ -70,7 +71,7 @@ def test_a_prompt_cache_that_the_user_set_is_kept_and_must_fit():
 
 def test_pythons_score_buffer_is_charged():
     model = example("qwen3-30b")
-    job = Job(model, rig_of(RTX_3090), Request(32768, logits_all=True, verify=False), Target(python=True))
+    job = Job(model, rig_of(RTX_3090), Request(32768, logits_all=True, verify=False), Engine(python=True))
     assert extras(make_plan(job, None))["scores"] >= 32768 * model.vocab_size * 4
 
 
@@ -106,7 +107,7 @@ def test_no_remedy_is_offered_that_would_not_help():
 def test_the_largest_context_fits_and_little_more_does():
     model, rig = example("llama-3.3-70b"), rig_of(RTX_3090, ram=32 * GIB)
     plan = estimated(model, rig, context="max", parallel=2)
-    context = plan.launch.settings.sequence_cells
+    context = plan.launch.settings.n_ctx_seq
     assert plan.fits
     assert int(flag(plan.argv, "-c")) == 2 * context
     assert not estimated(model, rig, context=int(context * 1.05), parallel=2).fits

@@ -127,7 +127,7 @@ def test_the_commands_on_half_a_real_file(cli, tiny_model, tmp_path):
         (pickle.dumps({}), "PyTorch"),
         (b"\x1f\x8b\x08\0", "archive"),
         (b'{"error": "Invalid username or password."}', "JSON"),
-        (b"Entry not found", "text file"),
+        (b"TensorInfo not found", "text file"),
         (bytes(100), "zeros"),
         (b"\x01\x02\x03\x04\x05", "not a GGUF"),
         (pack(version=1), "version 1"),

@@ -14,9 +14,9 @@ from types import SimpleNamespace
 import pytest
 import tomli_w
 
-from fit.job import Target
 from fit.launch import NumaPolicy, Settings
-from fit.memory.breakdown import Cost, DeviceUse
+from fit.llamacpp.engine import Engine
+from fit.memory.breakdown import DeviceMemory, ExtraMemory
 from fit.request import Goal, Request
 from fit.units import GIB, MIB
 from gguf_tools.errors import InputError
@@ -83,15 +83,15 @@ def test_every_key_of_format_1_keeps_its_meaning(tmp_path):
         logits_all=True,
     )  # fmt: skip
     assert preset.launch.settings == Settings(
-        context=8192, threads=6, batch_threads=12, sequences=2, unified_cache=True, cache_k="q8_0", cache_v="q4_0",
+        context=8192, threads=6, batch_threads=12, n_parallel=2, unified_cache=True, cache_k="q8_0", cache_v="q4_0",
         batch=4096, ubatch=1024, flash_attention=False, load_mode="mmap+mlock", moe_cache=GIB, moe_cpu_share=0.5,
         numa=NumaPolicy("bind", (1,), "numactl"), prompt_cache=2 * GIB, checkpoints=4, swa_full=True,
         offload_cache=False, op_offload=False, pinned=False, repack=False, embeddings=True, draft_tokens=3,
         rollback_tokens=2, draft_device="CUDA0", projector_device="Host",
     )  # fmt: skip
-    assert preset.launch.placement.slots == ("Host", "CUDA1", "CUDA1", "CUDA0")
+    assert preset.launch.placement.layer_devices == ("Host", "CUDA1", "CUDA1", "CUDA0")
     assert preset.outcome.devices == (
-        DeviceUse("Host", "RAM", 1, 2, 3, 4, 5, extras=(Cost("scores", 7),), paged_bytes=6),
+        DeviceMemory("Host", "RAM", 1, 2, 3, 4, 5, extras=(ExtraMemory("scores", 7),), paged_bytes=6),
     )
     (tmp_path / preset.path.name).write_bytes(preset_bytes(preset))
     assert dataclasses.replace(open_preset(tmp_path / preset.path.name), path=preset.path) == preset
@@ -245,5 +245,5 @@ def test_a_relative_model_is_found_beside_the_preset(tmp_path):
 @pytest.mark.parametrize("rig", sorted((ROOT / "examples" / "rigs").glob("*.toml")), ids=lambda path: path.stem)
 def test_each_example_rig_has_a_preset_that_fits(rig):
     (preset,) = (ROOT / "examples" / "presets").glob(f"{rig.stem}-*.toml")
-    plan = saved_plan(open_preset(preset), Target())
+    plan = saved_plan(open_preset(preset), Engine())
     assert (plan.fits, plan.verified) == (True, True)

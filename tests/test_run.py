@@ -122,7 +122,7 @@ from runtime.python_engine import engine_log
 from runtime.python_engine.load import load_llama
 from tests.loading import gpu, hand_plan
 
-llama = load_llama(hand_plan(sys.argv[1], gpus=[gpu("RPC0", remote=Remote(sys.argv[2]))], slots=["RPC0"] * 7))
+llama = load_llama(hand_plan(sys.argv[1], gpus=[gpu("RPC0", remote=Remote(sys.argv[2]))], layer_devices=["RPC0"] * 7))
 engine_log.before_abort(show_abort_and_exit)
 print("loaded", flush=True)
 input()

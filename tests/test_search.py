@@ -10,12 +10,12 @@ from fit.hardware.rig import HOST
 from fit.launch import Launch
 from fit.llamacpp.overrides import rules_for
 from fit.memory import estimate as estimator
-from fit.memory.budget import device_uses
+from fit.memory.budget import device_memory
 from fit.memory.estimate import estimate
 from fit.placement import Placement
 from fit.request import ALL_LAYERS, Goal
 from fit.search.candidate import turn_seconds
-from fit.speed.workload import turn_for
+from fit.speed.workload import workload_for
 from fit.units import GIB, MIB
 from gguf_tools import families
 from gguf_tools.builder import build
@@ -24,24 +24,24 @@ from tests.planning import CARDS, codes, estimated, example, random_cards, rando
 
 
 def seconds(plan, launch=None):
-    turn = turn_for(plan.job.request.goal, plan.launch.settings.sequence_cells)
+    turn = workload_for(plan.job.request.goal, plan.launch.settings.n_ctx_seq)
     return turn_seconds(plan.job, launch or plan.launch, turn)
 
 
 def every_placement(model, names):
     movable = [t for t in model.tensors if t.role in (Role.EXPERT, Role.FEED_FORWARD)]
     for order in (o for count in range(len(names) + 1) for o in itertools.permutations(names, count)):
-        for slots in itertools.combinations_with_replacement((HOST, *order), len(model.layers) + 1):
+        for layer_devices in itertools.combinations_with_replacement((HOST, *order), len(model.layers) + 1):
             for homes in itertools.product((HOST, *order), repeat=len(movable)):
-                moved = {t.name: home for t, home in zip(movable, homes, strict=True) if home != slots[t.layer]}
-                yield Placement(order, slots, rules_for(moved), moved)
+                moved = {t.name: home for t, home in zip(movable, homes, strict=True) if home != layer_devices[t.layer]}
+                yield Placement(order, layer_devices, rules_for(moved), moved)
 
 
 def exhaustive_seconds(plan):
     job, settings = plan.job, replace(plan.launch.settings, prompt_cache=0, load_mode="none")
     launches = (Launch(placement, settings) for placement in every_placement(job.model, [g.name for g in job.rig.gpus]))
     for launch in sorted(launches, key=lambda launch: seconds(plan, launch)):
-        if not any(use.shortfall_bytes for use in device_uses(job, launch, estimate(job, launch))):
+        if not any(use.shortfall_bytes for use in device_memory(job, launch, estimate(job, launch))):
             return seconds(plan, launch)
     raise AssertionError("nothing fits")
 
@@ -59,7 +59,7 @@ def small_case(seed):
 def test_it_comes_within_two_percent_of_exhaustive_search(seed, monkeypatch):
     # Both get the compute buffers that the search works with. The outline would also tell the exhaustive one that
     # the last block needs almost none, which in these models is half of the blocks.
-    monkeypatch.setattr(estimator, "outlined_buffers", lambda *_: {})
+    monkeypatch.setattr(estimator, "replayed_buffers", lambda *_: {})
     monkeypatch.setattr(estimator, "_DOUBT_OF_CARD", 0)
     plan = small_case(seed)
     assert plan.fits
@@ -108,7 +108,7 @@ def test_options_that_are_set_are_kept():
     plan = estimated(example("qwen3-235b"), rig_of(("RTX 3090", 23800)), moe_cache=3 * GIB, **request)
     settings = plan.launch.settings
     assert plan.fits
-    assert (settings.sequence_cells, settings.sequences, settings.ubatch, settings.threads) == (12288, 2, 768, 5)
+    assert (settings.n_ctx_seq, settings.n_parallel, settings.ubatch, settings.threads) == (12288, 2, 768, 5)
     assert (settings.cache_k, settings.cache_v, settings.moe_cache) == ("q8_0", "q8_0", 3 * GIB)
 
 
@@ -155,7 +155,7 @@ def test_only_experts_are_paged_from_disk(cards):
     plan = estimated(example("kimi-k2.5"), rig_of(*cards, ram=64 * GIB), allow_disk=True)
     assert plan.fits
     assert plan.devices[-1].paged_bytes
-    assert HOST not in plan.launch.placement.slots
+    assert HOST not in plan.launch.placement.layer_devices
 
 
 def test_nothing_is_paged_that_could_have_fitted():

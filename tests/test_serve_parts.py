@@ -5,7 +5,7 @@ import pytest
 
 from fit.launch import NumaPolicy
 from gguf_tools.errors import InputError
-from runtime.serve.child import Child, Invocation, OutOfMemoryError, tells_of_no_memory
+from runtime.serve.child import Child, OutOfMemoryError, ProcessSpec, tells_of_no_memory
 from runtime.serve.endpoint import Endpoint, choose_endpoint
 from runtime.serve.inherited import clean_environment
 from runtime.serve.typed_flags import check_typed_flags
@@ -90,7 +90,7 @@ def test_which_log_lines_fail_a_launch(line, fatal):
 
 
 def python(code, **options):
-    return Invocation((sys.executable, "-c", code), os.environ, **options)
+    return ProcessSpec((sys.executable, "-c", code), os.environ, **options)
 
 
 def test_a_childs_log_hides_the_key_and_a_kill_counts_as_lack_of_ram():

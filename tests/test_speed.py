@@ -8,7 +8,7 @@ from fit.hardware.gpu_spec import describe_cards
 from fit.hardware.rig import HOST, Calibration, Host, Remote, Rig
 from fit.llamacpp.read_args import read_command
 from fit.speed.constants import fitted
-from fit.speed.op_costs import Pace
+from fit.speed.op_costs import OpCosts
 from fit.speed.prediction import best_cpu_share, predict
 from fit.speed.time import Time
 from fit.units import GIB, MIB
@@ -54,11 +54,11 @@ def test_the_shapes_have_the_published_sizes():
 def test_a_prediction_is_the_sum_of_its_items():
     rig = rig_of("RTX 4090", "P40")
     plan = launch(MOE, rig, r"-ts 1,0 -ot blk\.[0-9]\..*exps=CUDA1,(up|down)_exps=CPU")
-    pace = Pace(MOE, rig, plan.settings, "CUDA0", 1000)
-    items = [pace.tensor(tensor, plan.placement.device_of(tensor)) for tensor in MOE.tensors]
-    items += [pace.layer(index, "CUDA0") for index in range(36)] + [pace.hop(HOST, "CUDA0")]
-    items += [pace.hop("CUDA0", "CUDA1"), pace.hop("CUDA1", "CUDA0")] * 10
-    items += [pace.hop("CUDA0", HOST), pace.hop(HOST, "CUDA0")] * 26
+    costs = OpCosts(MOE, rig, plan.settings, "CUDA0", 1000)
+    items = [costs.tensor(tensor, plan.placement.device_of(tensor)) for tensor in MOE.tensors]
+    items += [costs.layer(index, "CUDA0") for index in range(36)] + [costs.hop(HOST, "CUDA0")]
+    items += [costs.hop("CUDA0", "CUDA1"), costs.hop("CUDA1", "CUDA0")] * 10
+    items += [costs.hop("CUDA0", HOST), costs.hop(HOST, "CUDA0")] * 26
     whole = predict(MOE, rig, plan, 1000)
     assert 1 / whole.decode_tps == pytest.approx(sum(item.decode for item in items))
     assert 1 / whole.prefill_tps == pytest.approx(sum(item.prefill for item in items))
@@ -66,9 +66,9 @@ def test_a_prediction_is_the_sum_of_its_items():
 
 def test_lookups_and_nextn_blocks_cost_nothing():
     rig = rig_of("RTX 4090")
-    model = replace(DENSE, layers=(*DENSE.layers[:-1], replace(DENSE.layers[-1], predicts_next=True)))
-    pace = Pace(model, rig, launch(model, rig, "").settings, "CUDA0", 0)
-    assert pace.layer(31, "CUDA0") == pace.tensor(model.by_name["token_embd.weight"], HOST) == Time(0, 0)
+    model = replace(DENSE, layers=(*DENSE.layers[:-1], replace(DENSE.layers[-1], nextn=True)))
+    costs = OpCosts(model, rig, launch(model, rig, "").settings, "CUDA0", 0)
+    assert costs.layer(31, "CUDA0") == costs.tensor(model.by_name["token_embd.weight"], HOST) == Time(0, 0)
     assert speed(model, rig).decode_tps == pytest.approx(speed(DENSE, rig).decode_tps * 1.03, rel=0.01)
 
 

@@ -11,7 +11,7 @@ from fit.llamacpp.overrides import place
 from fit.llamacpp.patterns import require_quick
 from fit.llamacpp.read_args import MOST_DEVICES, Command, Override
 from fit.llamacpp.values import FLOAT32
-from fit.placement import Placement, Rule, deal
+from fit.placement import Placement, Rule, split_layers
 from fit.speed.processors import THREADS_PER_CORE
 from gguf_tools.errors import InputError
 from gguf_tools.model import Model
@@ -22,11 +22,13 @@ def launch_of(command: Command, model: Model, rig: Rig) -> Launch:
     """Return what llama-server would do with `--fit off`. Raises InputError for what it would refuse."""
     gpus = _gpus_in_use(command, rig)
     refuse_split_mode(command.split_mode, gpus)
-    slots = _slots(command, len(model.layers) + 1, gpus)
+    layer_devices = _layer_devices(command, len(model.layers) + 1, gpus)
     names = {re.sub("[0-9]", "0", tensor.name) for tensor in model.tensors}
     for pattern in {override.pattern for override in command.overrides if override.origin.startswith("-ot")}:
         require_quick(pattern, names)
-    placement = place(model, [gpu.name for gpu in gpus], slots, [_rule(entry, rig) for entry in command.overrides])
+    placement = place(
+        model, [gpu.name for gpu in gpus], layer_devices, [_rule(entry, rig) for entry in command.overrides]
+    )
     if strays := sorted(set(placement.moved.values()) - {HOST, *placement.devices}):
         raise InputError(
             f"-ot puts tensors on {strays[0]}, which is not in use, and llama-server aborts. Add it to --device."
@@ -75,10 +77,10 @@ def _shares(command: Command, gpus: Sequence[Gpu]) -> Sequence[float]:
     return [gpu.free_bytes for gpu in gpus] if any(gpu.free_bytes for gpu in gpus) else [1] * len(gpus)
 
 
-def _slots(command: Command, count: int, gpus: Sequence[Gpu]) -> list[str]:
+def _layer_devices(command: Command, count: int, gpus: Sequence[Gpu]) -> list[str]:
     asked = count if command.gpu_layers is None or command.gpu_layers < 0 else command.gpu_layers
     offloaded = min(asked, count) if gpus else 0
-    return [HOST] * (count - offloaded) + deal(offloaded, [gpu.name for gpu in gpus], _shares(command, gpus))
+    return [HOST] * (count - offloaded) + split_layers(offloaded, [gpu.name for gpu in gpus], _shares(command, gpus))
 
 
 def _rule(override: Override, rig: Rig) -> Rule:

@@ -37,7 +37,7 @@ def _refuse_cache_types(model: Model, placement: Placement, settings: Settings) 
         raise InputError("CUDA's flash attention does not take an iq4_nl cache. Use q4_0, which is the same size.")
     if type_named(settings.cache_v).quantized and settings.flash_attention is False:
         raise InputError(f"A {settings.cache_v} V cache needs flash attention. Use -fa on, or -ctv f16.")
-    if settings.cache_k != settings.cache_v and any(layer.latent for layer in model.layers):
+    if settings.cache_k != settings.cache_v and any(layer.mla for layer in model.layers):
         raise InputError("This model has MLA, which needs one cache type. Give -ctk and -ctv the same.")
     for kind in sorted(set(kinds) - {"iq4_nl"}):
         if problem := cache_type_problem(model, kind, flash_attention=True):

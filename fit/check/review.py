@@ -58,11 +58,11 @@ def _context(command: Command, plan: Plan) -> Iterator[Finding]:
         asked = "that the command never asks for" if command.context is None else "that -c 0 stands for"
         message = f"{show_size(cache)} holds a context of {settings.context} tokens {asked}: the model's longest."
         yield warning("oversized-context", message, f"Set -c to what you use, such as -c {USUAL_CONTEXT}.")
-    elif trained and settings.context > trained * settings.sequences and not _stretches(command):
+    elif trained and settings.context > trained * settings.n_parallel and not _stretches(command):
         message = f"-c {settings.context} is more than can be used: a slot stops at the model's {trained} tokens."
-        yield warning("oversized-context", message, f"Set -c {trained * settings.sequences} or less.")
+        yield warning("oversized-context", message, f"Set -c {trained * settings.n_parallel} or less.")
     if settings.streams > 1:
-        message = f"-c is shared out: each of the {settings.sequences} slots holds {settings.sequence_cells} tokens."
+        message = f"-c is shared out: each of the {settings.n_parallel} slots holds {settings.n_ctx_seq} tokens."
         yield Finding("context-per-slot", message)
 
 

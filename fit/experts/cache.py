@@ -115,10 +115,10 @@ def _eligible_groups(model: Model, placement: Placement) -> list[CacheGroup]:
     members: dict[tuple[object, ...], list[int]] = {}
     banks = _expert_banks(model)
     for index, tensors in banks.items():
-        device = placement.slots[index]
+        device = placement.layer_devices[index]
         if device != HOST and all(placement.moved.get(tensor.name) == HOST for tensor in tensors):
             members.setdefault((device, *((tensor.type.id, tensor.shape) for tensor in tensors)), []).append(index)
-    return [CacheGroup(placement.slots[found[0]], tuple(found), banks[found[0]]) for found in members.values()]
+    return [CacheGroup(placement.layer_devices[found[0]], tuple(found), banks[found[0]]) for found in members.values()]
 
 
 @lru_cache(maxsize=32)
@@ -127,6 +127,6 @@ def _expert_banks(model: Model) -> Mapping[int, tuple[Tensor, ...]]:
     for index, layer in enumerate(model.layers):
         found = (model.by_name.get(f"blk.{index}.ffn_{bank}_exps.weight") for bank in _BANKS)
         tensors = tuple(tensor for tensor in found if tensor and len(tensor.shape) > 2 and tensor.size)
-        if tensors and model.experts_used and not layer.predicts_next:
+        if tensors and model.experts_used and not layer.nextn:
             banks[index] = tensors
     return banks

@@ -41,7 +41,7 @@ _FORM = re.compile(r"\b(pcie|sxm|nvl)\d?\b")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogueRow:
     card: Card
     sold_gb: int
     idle_bytes: int  # free on an idle card, as `llama-server --list-devices` shows it
@@ -85,7 +85,7 @@ def _read_name(name: str) -> _Name:
     return _Name(key, gb, form[1] if form else None)
 
 
-def _read_row(row: dict[str, str]) -> Entry:
+def _read_row(row: dict[str, str]) -> CatalogueRow:
     family, total, bandwidth = Family(row["family"]), int(row["total_mib"]) * MIB, float(row["gbs"])
     major, _, minor = row["capability"].partition(".")
     link = {"c2c": C2C_GBS, "shared": bandwidth}.get(row["link"]) or pcie_gbs(*map(int, row["link"].split("x")))
@@ -97,13 +97,13 @@ def _read_row(row: dict[str, str]) -> Entry:
         ram_gb, ram_gbs, cores = map(int, row["host"].split("/"))
         whole_pool = card.unified and capability is not None  # CUDA may use all RAM; other drivers cap the GPU
         host = Host(idle if whole_pool else int(ram_gb * 1024 * USABLE_SHARE) * MIB, ram_gbs, cores)
-    return Entry(card, int(row["gb"]), idle, host)
+    return CatalogueRow(card, int(row["gb"]), idle, host)
 
 
 @functools.cache
-def _index() -> dict[str, list[Entry]]:
+def _index() -> dict[str, list[CatalogueRow]]:
     lines = Path(__file__).with_name("cards.csv").read_text(encoding="utf-8").splitlines()
-    index: dict[str, list[Entry]] = {}
+    index: dict[str, list[CatalogueRow]] = {}
     for row in csv.DictReader(line for line in lines if not line.startswith("#")):
         entry = _read_row(row)
         for key in filter(None, (_read_name(row["name"]).key, *row["aliases"].split("|"))):
@@ -111,7 +111,7 @@ def _index() -> dict[str, list[Entry]]:
     return index
 
 
-def _resized(entry: Entry, gb: int) -> Entry:
+def _resized(entry: CatalogueRow, gb: int) -> CatalogueRow:
     """Return the same chip with other memory: a modified card, or another build of a Mac."""
     card, scale = entry.card, gb / entry.sold_gb
     total = int(card.total_bytes * scale) // MIB * MIB
@@ -122,10 +122,10 @@ def _resized(entry: Entry, gb: int) -> Entry:
     if host and card.unified:
         host = replace(host, ram_bytes=max(idle, int(host.ram_bytes * scale) // MIB * MIB))
     name = f"{re.sub(r' [0-9]+GB', '', card.name)} {gb}GB"
-    return Entry(replace(card, name=name, total_bytes=total), gb, idle, host)
+    return CatalogueRow(replace(card, name=name, total_bytes=total), gb, idle, host)
 
 
-def variants(name: str) -> list[Entry]:
+def variants(name: str) -> list[CatalogueRow]:
     """Return the cards that a name may mean, the likeliest first."""
     wanted = _read_name(name)
     found = _index().get(wanted.key, [])
@@ -137,7 +137,7 @@ def variants(name: str) -> list[Entry]:
     return [found[0] if found[0].sold_gb == wanted.gb else _resized(found[0], wanted.gb)]
 
 
-def match_entry(name: str, at_least: int = 0) -> Entry | None:
+def match_entry(name: str, at_least: int = 0) -> CatalogueRow | None:
     """Return the card of this name. Of its sizes, take the first that can have `at_least` bytes."""
     found = variants(name)
     large_enough = (entry for entry in found if entry.sold_gb * GIB >= at_least)

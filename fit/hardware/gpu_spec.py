@@ -7,7 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fit.findings import Finding, warning
-from fit.hardware.catalogue import Entry, guessed_card, idle_bytes, match_entry, suggestions, unknown_card, variants
+from fit.hardware.catalogue import (
+    CatalogueRow,
+    guessed_card,
+    idle_bytes,
+    match_entry,
+    suggestions,
+    unknown_card,
+    variants,
+)
 from fit.hardware.rig import Family, Gpu, Host, Rig
 from fit.quantities import parse_size
 from fit.units import GIB, show_size
@@ -43,15 +51,15 @@ def guess_warning(name: str) -> Finding:
     return warning("unknown-card", message, "Give its bandwidth and tflops in a rig file.")
 
 
-def unlisted_entry(name: str, total: int, capability: tuple[int, int] | None, *, deliberate: bool) -> Entry:
+def unlisted_entry(name: str, total: int, capability: tuple[int, int] | None, *, deliberate: bool) -> CatalogueRow:
     """Return a card that the catalogue lacks, unless its name looks like a slip and nothing says that it is not."""
     if not deliberate and suggestions(name, MISTYPED):
         raise unknown_card(name)
     card = guessed_card(name, total, capability)
-    return Entry(card, total // GIB, idle_bytes(card.family, total))
+    return CatalogueRow(card, total // GIB, idle_bytes(card.family, total))
 
 
-def _entry(name: str, free: int | None) -> Entry:
+def _entry(name: str, free: int | None) -> CatalogueRow:
     if entry := match_entry(name, free or 0):
         return entry
     if free is None:
@@ -59,7 +67,7 @@ def _entry(name: str, free: int | None) -> Entry:
     return unlisted_entry(name, free, None, deliberate=False)
 
 
-def doubts(name: str, entry: Entry, free: int | None, *, sized: bool = False) -> list[Finding]:
+def doubts(name: str, entry: CatalogueRow, free: int | None, *, sized: bool = False) -> list[Finding]:
     card = entry.card
     if not card.known:
         return [guess_warning(name)]
@@ -121,7 +129,7 @@ def describe_cards(specs: Sequence[str], ram: int | None = None) -> Description:
     return Description(_numbered(gpus), host, findings=tuple(dict.fromkeys(findings)))
 
 
-def described_gpu(entry: Entry, free: int | None, ram: int | None) -> Gpu:
+def described_gpu(entry: CatalogueRow, free: int | None, ram: int | None) -> Gpu:
     card = entry.card
     if free is None:
         free = entry.idle_bytes
@@ -133,7 +141,7 @@ def described_gpu(entry: Entry, free: int | None, ram: int | None) -> Gpu:
     return Gpu(backend_of(card.family), card, free, card.link_gbs)
 
 
-def own_host(entry: Entry, free: int | None) -> Host | None:
+def own_host(entry: CatalogueRow, free: int | None) -> Host | None:
     """Return the CPU that the GPU comes with. What is free of one pool is free for both."""
     if entry.host and entry.card.unified and free is not None:
         return replace(entry.host, ram_bytes=free)
@@ -167,11 +175,13 @@ def adjusted(host: Host, given: Mapping[str, Any]) -> Host:
 def rig_from(description: Description) -> Rig:
     """Complete a description that sizes its host, without looking at this machine."""
     given, host, findings = description.host, description.own_host, description.findings
+    cores_assumed = host is None and "cores" not in given
     if host is None:
         host, assumed = _assumed_host(given["ram_bytes"], given.get("bandwidth_gbs"), given.get("cores"))
         findings += assumed
     host = adjusted(host, given)
-    return Rig(within_pool(description.gpus, host), host, description.detected, findings=findings)
+    gpus = within_pool(description.gpus, host)
+    return Rig(gpus, host, description.detected, findings=findings, cores_assumed=cores_assumed)
 
 
 def within_pool(gpus: Iterable[Gpu], host: Host) -> tuple[Gpu, ...]:

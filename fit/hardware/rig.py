@@ -116,8 +116,9 @@ class Rig:
     env: tuple[tuple[str, str], ...] = ()  # variables under which the devices have these names
     calibration: Calibration | None = None
     findings: tuple[Finding, ...] = ()
+    cores_assumed: bool = False  # nobody said how many cores the host has
 
-    def first_local(self, order: Iterable[str]) -> str | None:
+    def prefill_gpu(self, order: Iterable[str]) -> str | None:
         """Return the card that computes prompts for weights in RAM: RPC devices take no such work."""
         return next((name for name in order if not self.gpu(name).remote), None)
 

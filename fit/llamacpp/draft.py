@@ -5,7 +5,7 @@ from dataclasses import replace
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
-from fit.placement import Placement, deal
+from fit.placement import Placement, split_layers
 
 DRAFT_TOKENS = 3  # the default of --spec-draft-n-max (common/common.h)
 
@@ -28,5 +28,5 @@ def draft_launch(job: Job, launch: Launch) -> Launch:
         return Launch(Placement(() if device == HOST else (device,), (device,) * count), settings)
     # It inherits the target's devices and `-ts`.
     devices, split = launch.placement.devices, launch.placement.tensor_split
-    slots = deal(count, devices, split) if any(split) else [(*devices, HOST)[0]] * count
-    return Launch(Placement(devices, tuple(slots)), settings)
+    layer_devices = split_layers(count, devices, split) if any(split) else [(*devices, HOST)[0]] * count
+    return Launch(Placement(devices, tuple(layer_devices)), settings)

@@ -17,7 +17,7 @@ def cache_type_problem(model: Model, name: str, *, flash_attention: bool) -> str
     if name not in CACHE_TYPES:
         return f"the GPU's attention takes only {', '.join(CACHE_TYPES)}"
     kind, attending = type_named(name), [layer for layer in model.layers if layer.kv_heads]
-    if name == "f8_e4m3" and any(layer.latent for layer in attending):
+    if name == "f8_e4m3" and any(layer.mla for layer in attending):
         return "MLA models have no FP8 cache"
     if kind.quantized and not flash_attention:
         return "a quantized cache needs flash attention, which this model's heads cannot use on a GPU"

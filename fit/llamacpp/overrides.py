@@ -22,10 +22,10 @@ def rule_effects(model: Model, rules: Sequence[Rule]) -> list[tuple[Tensor, ...]
     return effects
 
 
-def place(model: Model, devices: Sequence[str], slots: Sequence[str], rules: Sequence[Rule] = ()) -> Placement:
+def place(model: Model, devices: Sequence[str], layer_devices: Sequence[str], rules: Sequence[Rule] = ()) -> Placement:
     effects = zip(rules, rule_effects(model, rules), strict=True)
     moved = {tensor.name: rule.device for rule, tensors in effects for tensor in tensors}
-    return Placement(tuple(devices), tuple(slots), tuple(rules), moved)
+    return Placement(tuple(devices), tuple(layer_devices), tuple(rules), moved)
 
 
 def rules_for(moved: Mapping[str, str]) -> tuple[Rule, ...]:

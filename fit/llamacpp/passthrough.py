@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Iterator, Sequence
 
 from fit.findings import Finding, error, warning
-from fit.job import Target
+from fit.llamacpp.engine import Engine
 from fit.llamacpp.options import Given, is_secret, similar_flag
 
 # Pasted as it is, this stops the server, where a made-up key would start one that anybody can use.
@@ -27,12 +27,12 @@ _NOT_COUNTED = (
 )
 
 
-def passed_on(unread: Sequence[Given], target: Target) -> Iterator[str]:
+def passed_on(unread: Sequence[Given], engine: Engine) -> Iterator[str]:
     """Yield these options again, without secrets and without what the engine has dropped."""
     for given in unread:
         if given.name == "--api-key":
             yield from KEY_PLACEHOLDER
-        elif _is_removed(given, target):
+        elif _is_removed(given, engine):
             yield from (_RENAMED[given.name], given.value) if given.name in _RENAMED else ()
         elif given.option is None:
             yield from given.words if given.spelling.startswith("-") and not is_secret(given.name) else ()
@@ -40,17 +40,17 @@ def passed_on(unread: Sequence[Given], target: Target) -> Iterator[str]:
             yield from given.words
 
 
-def spelling_findings(given: Sequence[Given], target: Target) -> Iterator[Finding]:
+def spelling_findings(given: Sequence[Given], engine: Engine) -> Iterator[Finding]:
     for place, use in enumerate(given):
-        if _is_removed(use, target) and use.option:
+        if _is_removed(use, engine) and use.option:
             yield error(
                 "removed-flag", f"{use.spelling} was removed: llama-server exits on it.", use.option.instead or ""
             )
         elif use.option is None:
-            yield from _unknown(use, given[place - 1] if place else None, target)
+            yield from _unknown(use, given[place - 1] if place else None, engine)
         elif use.slip:
             yield error("old-spelling", f"llama-server exits on {use.spelling} as it is written.", f"Write {use.slip}.")
-        elif use.spelling.startswith("-") and not target.knows(_as_listed(use)):
+        elif use.spelling.startswith("-") and not engine.knows(_as_listed(use)):
             yield error("unknown-flag", f"This llama-server has no {use.spelling}, and exits on it.", "Update it.")
         if use.name in _NOT_COUNTED:
             yield warning("not-counted", f"{use.spelling} can change the memory that is needed, and is not counted.")
@@ -64,17 +64,17 @@ def _as_listed(given: Given) -> str:
     return given.spelling.replace("_", "-")
 
 
-def _is_removed(given: Given, target: Target) -> bool:
-    still_there = target.flags is not None and _as_listed(given) in target.flags
+def _is_removed(given: Given, engine: Engine) -> bool:
+    still_there = engine.flags is not None and _as_listed(given) in engine.flags
     return given.option is not None and given.option.instead is not None and not still_there
 
 
-def _unknown(given: Given, before: Given | None, target: Target) -> Iterator[Finding]:
+def _unknown(given: Given, before: Given | None, engine: Engine) -> Iterator[Finding]:
     if not given.spelling.startswith("-"):
         # The word itself is not shown: it may be the second half of a key.
         where = f"after {before.spelling}" if before and before.spelling.startswith("-") else "among the flags"
         yield error("stray-argument", f"llama-server exits on a stray word {where}.", "Quote a value that has spaces.")
-    elif target.flags is None or not target.knows(_as_listed(given)):
+    elif engine.flags is None or not engine.knows(_as_listed(given)):
         similar = similar_flag(given.spelling[:60])
         remedy = f"Did you mean {similar}?" if similar else "Leave it out, unless your build has it."
         yield warning("unknown-flag", f"llama-server has no {given.spelling[:60]}, and exits on it.", remedy)

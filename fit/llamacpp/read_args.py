@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fit.findings import Finding, warning
-from fit.job import Target
 from fit.launch import NumaPolicy, Settings
+from fit.llamacpp.engine import Engine
 from fit.llamacpp.options import Given, from_arguments, from_variables
 from fit.llamacpp.override_kv import Keys, overridden_keys
 from fit.llamacpp.passthrough import passed_on, spelling_findings
@@ -65,10 +65,10 @@ class Command:
 
 
 def read_command(
-    args: Sequence[str], variables: Mapping[str, str] | None = None, target: Target | None = None
+    args: Sequence[str], variables: Mapping[str, str] | None = None, engine: Engine | None = None
 ) -> Command:
-    """Read llama-server's arguments and `LLAMA_ARG_*` variables. `target` decides which spellings are still good."""
-    target = target or Target()
+    """Read llama-server's arguments and `LLAMA_ARG_*` variables. `engine` decides which spellings are still good."""
+    engine = engine or Engine()
     given = [*from_variables(variables or {}), *from_arguments(args)]
     values = Values(given)
     kinds, other_kinds = _draft_kinds(values)
@@ -97,8 +97,8 @@ def read_command(
         mtp="draft-mtp" in kinds,
         loras=_loras(values),
         keys=overridden_keys([use for use in values.unread() if use.name == "--override-kv"]),
-        extra_args=(*other_kinds, *passed_on(values.unread(), target)),
-        findings=tuple(dict.fromkeys((*spelling_findings(given, target), *values.findings))),
+        extra_args=(*other_kinds, *passed_on(values.unread(), engine)),
+        findings=tuple(dict.fromkeys((*spelling_findings(given, engine), *values.findings))),
     )
 
 
@@ -119,7 +119,7 @@ def _settings(values: Values, *, drafts: bool, kinds: Sequence[str]) -> Settings
         context=0,
         threads=0,
         batch_threads=0,
-        sequences=AUTO_SLOTS if automatic else _or(slots, 1),
+        n_parallel=AUTO_SLOTS if automatic else _or(slots, 1),
         unified_cache=values.switch("--kv-unified") or automatic,
         cache_k=values.choice("--cache-type-k", (*CACHE_TYPES, "iq4_nl")) or "f16",
         cache_v=values.choice("--cache-type-v", (*CACHE_TYPES, "iq4_nl")) or "f16",
@@ -152,7 +152,7 @@ def _context(values: Values, settings: Settings) -> int | None:
     context = values.number("--ctx-size")
     per_slot = [use for use in values.unread() if use.name == "--kv-unified-per-slot"]
     if context is None and per_slot:
-        return values.whole(per_slot[-1]) * settings.sequences or None
+        return values.whole(per_slot[-1]) * settings.n_parallel or None
     return context
 
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from fit.hardware.rig import HOST, Rig
 from fit.hardware.rpc import endpoints
-from fit.job import Job, Target
+from fit.job import Job
 from fit.launch import Launch, Settings
+from fit.llamacpp.engine import Engine
 from fit.placement import Placement
 from fit.units import MIB
 
@@ -26,16 +27,16 @@ def server_argv(job: Job, launch: Launch) -> list[str]:
         ("-m", job.model.path),
         *_placement(job.rig, launch.placement),
         *_context(launch.settings),
-        *_host(job.target, launch.settings),
+        *_host(job.engine, launch.settings),
         *_companions(job, launch.settings),
-        *_if_known(job.target, "--fit", "off"),
+        *_if_known(job.engine, "--fit", "off"),
         launch.extra_args,
     ]
     return [str(word) for flag in flags for word in flag]
 
 
-def _if_known(target: Target, flag: str, *values: object) -> Iterator[Flag]:
-    if target.knows(flag):
+def _if_known(engine: Engine, flag: str, *values: object) -> Iterator[Flag]:
+    if engine.knows(flag):
         yield (flag, *values)
 
 
@@ -52,7 +53,7 @@ def _placement(rig: Rig, placement: Placement) -> Iterator[Flag]:
 
 
 def _context(settings: Settings) -> Iterator[Flag]:
-    yield "-c", settings.context, "-np", settings.sequences
+    yield "-c", settings.context, "-np", settings.n_parallel
     yield "-ctk", settings.cache_k, "-ctv", settings.cache_v
     yield "-fa", _FLASH_ATTENTION[settings.flash_attention]
     yield "-b", settings.batch, "-ub", settings.ubatch
@@ -70,16 +71,16 @@ def _context(settings: Settings) -> Iterator[Flag]:
     yield tuple(flag for flag, on in switches.items() if on)
 
 
-def _host(target: Target, settings: Settings) -> Iterator[Flag]:
+def _host(engine: Engine, settings: Settings) -> Iterator[Flag]:
     yield "-t", settings.threads, "-tb", settings.batch_threads
-    if target.knows("--load-mode"):
+    if engine.knows("--load-mode"):
         yield "--load-mode", settings.load_mode
     else:
         yield _OLD_LOAD_FLAGS.get(settings.load_mode, ())
     if settings.numa.engine_mode:
         yield "--numa", settings.numa.engine_mode
-    yield from _if_known(target, "--cache-ram", max(-1, settings.prompt_cache // MIB))
-    yield from _if_known(target, "--ctx-checkpoints", settings.checkpoints)
+    yield from _if_known(engine, "--cache-ram", max(-1, settings.prompt_cache // MIB))
+    yield from _if_known(engine, "--ctx-checkpoints", settings.checkpoints)
 
 
 def _companions(job: Job, settings: Settings) -> Iterator[Flag]:
@@ -88,7 +89,7 @@ def _companions(job: Job, settings: Settings) -> Iterator[Flag]:
         if settings.projector_device == HOST:
             yield ("--no-mmproj-offload",)
         elif settings.projector_device:
-            yield from _if_known(job.target, "--mmproj-device", settings.projector_device)
+            yield from _if_known(job.engine, "--mmproj-device", settings.projector_device)
     if job.draft:
         yield "-md", job.draft.path
         if settings.draft_device:
@@ -96,8 +97,8 @@ def _companions(job: Job, settings: Settings) -> Iterator[Flag]:
             yield "-devd", "none" if on_host else settings.draft_device
             yield "-ngld", 0 if on_host else len(job.draft.layers) + 1
     if job.draft or job.request.mtp:
-        yield from _if_known(job.target, "--spec-type", "draft-mtp" if job.request.mtp else "draft-simple")
-        yield "--spec-draft-n-max" if job.target.knows("--spec-draft-n-max") else "--draft-max", settings.draft_tokens
+        yield from _if_known(job.engine, "--spec-type", "draft-mtp" if job.request.mtp else "draft-simple")
+        yield "--spec-draft-n-max" if job.engine.knows("--spec-draft-n-max") else "--draft-max", settings.draft_tokens
     for adapter in job.adapters:
         yield "--lora", _csv_field(adapter.path)
 

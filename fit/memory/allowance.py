@@ -32,7 +32,7 @@ def gpu_allowance(job: Job, settings: Settings, gpu: Gpu, fusion: int | None = N
 
 def own_allowance(job: Job, settings: Settings, gpu: Gpu, fusion: int | None = None) -> int:
     """`fusion` is what the engine counted for this card's fused kernels, if it was asked."""
-    differs = not gpu.name.startswith("CUDA") or not job.target.limits_outputs
+    differs = not gpu.name.startswith("CUDA") or job.engine.is_older
     size = _KERNELS + _scratch(job.model, settings, gpu.card.family) + _DISPLAY * gpu.display + _OTHER_BACKEND * differs
     return round_up(size + (_usual_fusion(job.model, settings) if fusion is None else fusion), MIB)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Count:
+class Breakdown:
     """The engine's own three figures: model, context and compute."""
 
     weights: int = 0
@@ -16,17 +16,17 @@ class Count:
     def total(self) -> int:
         return self.weights + self.cache + self.compute
 
-    def __add__(self, other: "Count") -> "Count":
-        return Count(self.weights + other.weights, self.cache + other.cache, self.compute + other.compute)
+    def __add__(self, other: "Breakdown") -> "Breakdown":
+        return Breakdown(self.weights + other.weights, self.cache + other.cache, self.compute + other.compute)
 
 
 @dataclass(frozen=True)
 class Counts:
     """What the engine allocates for a launch, by device: estimated, or counted by the engine itself."""
 
-    main: Mapping[str, Count]
-    draft: Mapping[str, Count] = field(default_factory=dict)  # a draft model, or the MTP context
-    projector: Mapping[str, Count] = field(default_factory=dict)
+    main: Mapping[str, Breakdown]
+    draft: Mapping[str, Breakdown] = field(default_factory=dict)  # a draft model, or the MTP context
+    projector: Mapping[str, Breakdown] = field(default_factory=dict)
     fusion: Mapping[str, int] = field(default_factory=dict)  # what CUDA's fused kernels add, where it was counted
     verified: bool = False
     refused_attention: bool = False  # CUDA has no flash attention for this model's heads
@@ -41,7 +41,7 @@ class EngineAbortError(NoCountError):
 
 
 @dataclass(frozen=True)
-class Cost:
+class ExtraMemory:
     """Memory that the engine's count leaves out."""
 
     name: str  # "projector", "draft", "lora", "prompt_cache", "checkpoints", "shared_with_gpu"...
@@ -49,7 +49,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class DeviceUse:
+class DeviceMemory:
     name: str
     description: str
     free_bytes: int  # before loading
@@ -57,7 +57,7 @@ class DeviceUse:
     cache_bytes: int
     compute_bytes: int
     allowance_bytes: int  # kept clear for the driver and for scratch memory, or the user's margin
-    extras: tuple[Cost, ...] = ()
+    extras: tuple[ExtraMemory, ...] = ()
     paged_bytes: int = 0  # weights that RAM cannot hold, and that are read from disk as needed
 
     @property

@@ -8,7 +8,7 @@ from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
 from fit.memory.allowance import gpu_allowance
-from fit.memory.breakdown import Cost, Count, Counts, DeviceUse
+from fit.memory.breakdown import Breakdown, Counts, DeviceMemory, ExtraMemory
 from fit.memory.estimate import is_familiar
 from fit.memory.host import host_allowance, host_costs
 from fit.memory.weights import gpu_bytes
@@ -20,7 +20,7 @@ _UNSURE_SCORES = 4  # sparse attention scores every cell for every token: deepse
 _MAPPED_MODES = ("auto", "mmap")
 
 
-def device_uses(job: Job, launch: Launch, counts: Counts) -> tuple[DeviceUse, ...]:
+def device_memory(job: Job, launch: Launch, counts: Counts) -> tuple[DeviceMemory, ...]:
     """Return the launch's GPUs, then any that hold only a draft model or projector, then the host."""
     names = dict.fromkeys([*launch.placement.devices, *counts.draft, *counts.projector])
     adapters = _adapter_bytes(job, launch)
@@ -38,38 +38,48 @@ def _hidden_states(job: Job, launch: Launch, name: str) -> int:
     It then reserves again for a graph that keeps every row of that block, which the dry run does not.
     """
     settings = launch.settings
-    rows = min(settings.batch, settings.context) + settings.sequences + 2 * settings.ubatch_tokens
-    return rows * job.model.embedding_length * F32 if job.request.mtp and name == launch.placement.slots[-1] else 0
+    rows = min(settings.batch, settings.context) + settings.n_parallel + 2 * settings.ubatch_tokens
+    return (
+        rows * job.model.embedding_length * F32 if job.request.mtp and name == launch.placement.layer_devices[-1] else 0
+    )
 
 
-def _use(name: str, description: str, free: int, counts: Counts, allowance: int, extras: list[Cost]) -> DeviceUse:
-    count = counts.main.get(name, Count())
+def _use(
+    name: str, description: str, free: int, counts: Counts, allowance: int, extras: list[ExtraMemory]
+) -> DeviceMemory:
+    count = counts.main.get(name, Breakdown())
     costs = tuple(cost for cost in extras if cost.size)
-    return DeviceUse(name, description, free, count.weights, count.cache, count.compute, allowance, costs)
+    return DeviceMemory(name, description, free, count.weights, count.cache, count.compute, allowance, costs)
 
 
-def _companions(job: Job, launch: Launch, counts: Counts, name: str, free: int, adapters: Counter[str]) -> list[Cost]:
+def _companions(
+    job: Job, launch: Launch, counts: Counts, name: str, free: int, adapters: Counter[str]
+) -> list[ExtraMemory]:
     sure = counts.verified or is_familiar(job.model)
     return [
-        Cost("draft", counts.draft.get(name, Count()).total + _hidden_states(job, launch, name)),
-        Cost("projector", counts.projector.get(name, Count()).total),
-        Cost("lora", adapters[name]),
-        Cost("uncertainty", 0 if sure else _uncertainty(launch.settings, counts.main.get(name, Count()), free)),
+        ExtraMemory("draft", counts.draft.get(name, Breakdown()).total + _hidden_states(job, launch, name)),
+        ExtraMemory("projector", counts.projector.get(name, Breakdown()).total),
+        ExtraMemory("lora", adapters[name]),
+        ExtraMemory(
+            "uncertainty", 0 if sure else _uncertainty(launch.settings, counts.main.get(name, Breakdown()), free)
+        ),
     ]
 
 
-def _uncertainty(settings: Settings, count: Count, free: int) -> int:
-    scores = _UNSURE_SCORES * settings.sequence_cells * settings.ubatch_tokens * F32 if count.cache else 0
+def _uncertainty(settings: Settings, count: Breakdown, free: int) -> int:
+    scores = _UNSURE_SCORES * settings.n_ctx_seq * settings.ubatch_tokens * F32 if count.cache else 0
     return int(_UNSURE_SHARE * free) + count.cache + count.compute + scores
 
 
-def _host_use(job: Job, launch: Launch, counts: Counts, gpus: list[DeviceUse], adapters: Counter[str]) -> DeviceUse:
+def _host_use(
+    job: Job, launch: Launch, counts: Counts, gpus: list[DeviceMemory], adapters: Counter[str]
+) -> DeviceMemory:
     ram = reach(job.rig.host, launch.settings.numa).ram_bytes
     shared = sum(use.needed_bytes for use in gpus if job.rig.gpu(use.name).shares_ram)
     extras = [
         *_companions(job, launch, counts, HOST, ram, adapters),
         *host_costs(job, launch, counts),
-        Cost("shared_with_gpu", shared),
+        ExtraMemory("shared_with_gpu", shared),
     ]
     use = _use(HOST, "RAM", ram, counts, host_allowance(ram), extras)
     # Only a file mapping can be paged, and repacked weights are a private copy (ggml-cpu/repack.cpp).
@@ -93,7 +103,7 @@ def _adapter_bytes(job: Job, launch: Launch) -> Counter[str]:
         sizes[device] += gpu_bytes(tensor)
         if base and base.layer is not None:
             # Prompts for weights in RAM are computed on the first card.
-            worker = (job.rig.first_local(launch.placement.devices) or HOST) if device == HOST else device
+            worker = (job.rig.prefill_gpu(launch.placement.devices) or HOST) if device == HOST else device
             workspaces[worker] = max(workspaces.get(worker, 0), _adapter_workspace(job, launch, base, tensor))
     return sizes + Counter(workspaces)
 

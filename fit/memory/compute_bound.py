@@ -31,7 +31,7 @@ _SMALL_TENSORS = MIB
 
 
 @dataclass(frozen=True)
-class Duties:
+class DeviceRoles:
     """What a device does in the graph."""
 
     blocks: frozenset[Layer] = frozenset()  # the kinds of block whose attention or recurrence it runs
@@ -43,33 +43,33 @@ class Duties:
     pipelined: bool = False
 
 
-def compute_bytes(model: Model, settings: Settings, outputs: int, duties: Duties) -> int:
+def compute_bytes(model: Model, settings: Settings, outputs: int, roles: DeviceRoles) -> int:
     row = settings.ubatch_tokens * F32
-    residual, masks = model.embedding_length * row, mask_bytes(duties.blocks, settings)
-    lasting = masks + residual * (_RESIDUALS if duties.blocks else _STORE_RESIDUALS)
-    lasting += residual * _EMBEDDING_RESIDUALS * duties.embeds
-    if duties.blocks:  # Gemma's small models carry a further embedding for every block
+    residual, masks = model.embedding_length * row, mask_bytes(roles.blocks, settings)
+    lasting = masks + residual * (_RESIDUALS if roles.blocks else _STORE_RESIDUALS)
+    lasting += residual * _EMBEDDING_RESIDUALS * roles.embeds
+    if roles.blocks:  # Gemma's small models carry a further embedding for every block
         lasting += (
-            (3 + PIPELINE_COPIES * duties.pipelined)
+            (3 + PIPELINE_COPIES * roles.pipelined)
             * len(model.layers)
             * model.number("embedding_length_per_layer_input")
             * row
         )
     # Qwen3-VL's embeddings have a further row for each of its first blocks, in three copies.
-    lasting += 3 * model.number("n_deepstack_layers") * residual * (1 + PIPELINE_COPIES * duties.pipelined)
-    if duties.pipelined:
-        lasting += (PIPELINE_COPIES - 1) * masks + PIPELINE_COPIES * residual * (2 + duties.embeds)
+    lasting += 3 * model.number("n_deepstack_layers") * residual * (1 + PIPELINE_COPIES * roles.pipelined)
+    if roles.pipelined:
+        lasting += (PIPELINE_COPIES - 1) * masks + PIPELINE_COPIES * residual * (2 + roles.embeds)
 
-    staged_block = _staged_block(model, duties.blocks, settings) if duties.stages_blocks else 0
-    mixing = max((_mixing(model, layer, settings) for layer in duties.blocks), default=0) + staged_block
-    feed_forward = duties.feed_forward * row
+    staged_block = _staged_block(model, roles.blocks, settings) if roles.stages_blocks else 0
+    mixing = max((_mixing(model, layer, settings) for layer in roles.blocks), default=0) + staged_block
+    feed_forward = roles.feed_forward * row
     capped = 2 if f"{model.architecture}.final_logit_softcapping" in model.metadata else 1
-    logits = capped * model.vocab_size * min(settings.ubatch_tokens, outputs) * F32 * duties.outputs
+    logits = capped * model.vocab_size * min(settings.ubatch_tokens, outputs) * F32 * roles.outputs
     # The holes that a staged cache leaves are of no use to weights that are larger than it.
-    below = feed_forward + staged_block * (duties.staged_weights > feed_forward)
-    if duties.staged_weights and widths(model).recurrent:  # here the hole that a copied cache leaves may be pinned too
-        below += max((_copied_cache(layer, settings) for layer in duties.blocks if not layer.latent), default=0)
-    staging = duties.staged_weights + int(_GAPS * below)
+    below = feed_forward + staged_block * (roles.staged_weights > feed_forward)
+    if roles.staged_weights and widths(model).recurrent:  # here the hole that a copied cache leaves may be pinned too
+        below += max((_copied_cache(layer, settings) for layer in roles.blocks if not layer.mla), default=0)
+    staging = roles.staged_weights + int(_GAPS * below)
     return _SMALL_TENSORS + lasting + max(int(_GAPS * max(mixing, logits)), staging)
 
 
@@ -79,7 +79,7 @@ def mask_bytes(blocks: Iterable[Layer], settings: Settings) -> int:
 
 
 def _states(layer: Layer, settings: Settings) -> int:
-    return layer.state_bytes * settings.sequences * (1 + settings.rollback_tokens)
+    return layer.state_bytes * settings.n_parallel * (1 + settings.rollback_tokens)
 
 
 def _staged_block(model: Model, blocks: frozenset[Layer], settings: Settings) -> int:
@@ -87,7 +87,7 @@ def _staged_block(model: Model, blocks: frozenset[Layer], settings: Settings) ->
         token_bytes(one, settings) * cells(one, settings) * settings.streams + _states(one, settings) for one in blocks
     )
     # MLA's cache is staged twice, as K and as V. Else a small tensor may pin the place of one of the two.
-    copies = 2.0 if any(layer.latent for layer in blocks) else 1.5
+    copies = 2.0 if any(layer.mla for layer in blocks) else 1.5
     return int(copies * max(caches, default=0)) + widths(model).mixing_bytes
 
 
@@ -101,7 +101,7 @@ def _mixing(model: Model, layer: Layer, settings: Settings) -> int:
 def _attention(model: Model, layer: Layer, settings: Settings) -> int:
     per_head = 2 * layer.key_size + layer.value_size
     quantized = type_named(settings.cache_k).quantized
-    if layer.latent:  # the query before and after it is folded into the latent space, and the result
+    if layer.mla:  # the query before and after it is folded into the latent space, and the result
         rotary = layer.key_size - layer.value_size
         per_head = layer.key_size + layer.value_size + model.number("attention.key_length_mla") + rotary
     elif quantized:  # the query is rotated
@@ -114,7 +114,7 @@ def _attention(model: Model, layer: Layer, settings: Settings) -> int:
 
 def _copied_cache(layer: Layer, settings: Settings) -> int:
     if settings.flash_attention is False:
-        copied = layer.value_size * layer.latent  # V, transposed out of K
+        copied = layer.value_size * layer.mla  # V, transposed out of K
     else:  # CUDA's batched attention reads an F16 copy of any other cache type (fattn.cu)
         # MLA needs no copy of V, but the hole that one block's copy of K leaves is not always free for the next.
         copied = layer.key_size * (settings.cache_k != "f16") + layer.value_size * (settings.cache_v != "f16")
@@ -176,13 +176,13 @@ def step_of(tensor: Tensor) -> int:
     return next((turn for turn, word in enumerate(("_gate", "_up")) if word in tensor.name), 2)
 
 
-def duties_by_device(model: Model, launch: Launch, first: str | None, *, mtp: bool = False) -> dict[str, Duties]:
+def roles_by_device(model: Model, launch: Launch, first: str | None, *, mtp: bool = False) -> dict[str, DeviceRoles]:
     """`first` is the card that computes prompts for weights in RAM."""
     placement, settings = launch.placement, launch.settings
     offloads = settings.op_offload and settings.ubatch_tokens >= OFFLOAD_MIN_BATCH
     worker = {name: name for name in placement.devices} | {HOST: first if first and offloads else HOST}
     blocks: dict[str, set[Layer]] = defaultdict(set)
-    for layer, slot in zip(model.layers, placement.slots, strict=False):
+    for layer, slot in zip(model.layers, placement.layer_devices, strict=False):
         blocks[worker[slot]].add(layer)
         if not settings.offload_cache:  # attention then runs where the scheduler sees fit
             blocks[worker[HOST]].add(layer)
@@ -196,21 +196,21 @@ def duties_by_device(model: Model, launch: Launch, first: str | None, *, mtp: bo
         if device == HOST and not with_its_block:
             in_ram[tensor.layer, tensor.role].append(tensor)
 
-    embedder, last = worker[placement.slots[0]], placement.slots[-1]
-    duties = {
-        name: Duties(
+    embedder, last = worker[placement.layer_devices[0]], placement.layer_devices[-1]
+    roles = {
+        name: DeviceRoles(
             frozenset(blocks[name]),
             feed_forward[name],
             embeds=name in (embedder, HOST),
             outputs=name in (last, worker[last]),
             stages_blocks=name != HOST
-            and (not settings.offload_cache or (name == worker[HOST] and HOST in placement.slots)),
+            and (not settings.offload_cache or (name == worker[HOST] and HOST in placement.layer_devices)),
             pipelined=launch.pipelined,
         )
         for name in worker
     }
-    if (stager := worker[HOST]) != HOST and in_ram:
+    if (prefill_gpu := worker[HOST]) != HOST and in_ram:
         chains = (sorted(matrices, key=step_of) for matrices in in_ram.values())
-        staged = max(staged_weights(model, chain, runs_first_block=stager == embedder) for chain in chains)
-        duties[stager] = replace(duties[stager], staged_weights=staged)
-    return duties
+        staged = max(staged_weights(model, chain, runs_first_block=prefill_gpu == embedder) for chain in chains)
+        roles[prefill_gpu] = replace(roles[prefill_gpu], staged_weights=staged)
+    return roles

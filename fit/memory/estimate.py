@@ -8,9 +8,9 @@ from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.draft import draft_launch
-from fit.memory.breakdown import Count, Counts
-from fit.memory.compute_bound import PIPELINE_COPIES, compute_bytes, duties_by_device, mask_bytes
-from fit.memory.graph_replay.buffers import OUTLINED, outlined_buffers
+from fit.memory.breakdown import Breakdown, Counts
+from fit.memory.compute_bound import PIPELINE_COPIES, compute_bytes, mask_bytes, roles_by_device
+from fit.memory.graph_replay.buffers import REPLAYED, replayed_buffers
 from fit.memory.kv_cache import cache_by_layer
 from fit.memory.weights import gpu_bytes, weights_by_device
 from fit.units import MIB
@@ -18,7 +18,7 @@ from gguf_tools.model import Model
 
 # Besides those with an outline, the architectures for which the formula was held against the engine's count.
 # fmt: off
-_FAMILIAR = OUTLINED | {
+_FAMILIAR = REPLAYED | {
     "cohere2", "command-r", "gemma4", "glm4", "granitehybrid", "llama4", "nemotron_h", "nemotron_h_moe", "olmo2",
     "phi3", "qwen2moe", "smollm3",
 }
@@ -38,12 +38,12 @@ def is_familiar(model: Model) -> bool:
 def estimate(job: Job, launch: Launch) -> Counts:
     mtp = job.request.mtp
     main = _count(job, job.model, launch)
-    outlined = outlined_buffers(job, launch)
+    outlined = replayed_buffers(job, launch)
     for name in launch.placement.devices:
         size = outlined.get(name, main[name].compute)
         doubt = min(size * _DOUBT_OF_BUFFER, job.rig.gpu(name).free_bytes * _DOUBT_OF_CARD)
         main[name] = replace(main[name], compute=size + int(doubt) + _TINY_TENSORS)
-    draft: dict[str, Count] = {}
+    draft: dict[str, Breakdown] = {}
     if job.draft or mtp:
         draft = _count(job, job.draft or job.model, draft_launch(job, launch), drafts_mtp=mtp)
         if job.draft is None:  # MTP shares the model's weights
@@ -51,21 +51,21 @@ def estimate(job: Job, launch: Launch) -> Counts:
     projector = {}
     if job.projector:
         device = launch.projector_device
-        projector[device] = Count(sum(map(gpu_bytes, job.projector.tensors)), 0, _PROJECTOR_WORKSPACE)
+        projector[device] = Breakdown(sum(map(gpu_bytes, job.projector.tensors)), 0, _PROJECTOR_WORKSPACE)
     return Counts(main, draft, projector)
 
 
-def _count(job: Job, model: Model, launch: Launch, *, drafts_mtp: bool = False) -> dict[str, Count]:
+def _count(job: Job, model: Model, launch: Launch, *, drafts_mtp: bool = False) -> dict[str, Breakdown]:
     placement, settings = launch.placement, launch.settings
     weights = weights_by_device(model, placement, mtp=job.request.mtp)
     cache = Counter(cache_shares(model, placement, settings.moe_cache) if settings.moe_cache else {})
-    for slot, size in zip(placement.slots, cache_by_layer(model, settings, mtp=drafts_mtp), strict=False):
+    for slot, size in zip(placement.layer_devices, cache_by_layer(model, settings, mtp=drafts_mtp), strict=False):
         cache[slot if settings.offload_cache else HOST] += size
-    first = job.rig.first_local(placement.devices)
+    first = job.rig.prefill_gpu(placement.devices)
     counts = {}
-    for name, duties in duties_by_device(model, launch, first, mtp=job.request.mtp).items():
-        compute = compute_bytes(model, settings, job.outputs(settings), duties)
-        if name == HOST and not duties.blocks:  # the inputs are filled in on the host
+    for name, roles in roles_by_device(model, launch, first, mtp=job.request.mtp).items():
+        compute = compute_bytes(model, settings, job.outputs(settings), roles)
+        if name == HOST and not roles.blocks:  # the inputs are filled in on the host
             compute += mask_bytes(model.layers, settings) * (PIPELINE_COPIES if launch.pipelined else 1)
-        counts[name] = Count(weights[name], cache[name], compute)
+        counts[name] = Breakdown(weights[name], cache[name], compute)
     return counts

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from fit.job import Job
 from fit.launch import Launch, Settings
-from fit.memory.breakdown import Cost, Counts, DeviceUse
+from fit.memory.breakdown import Counts, DeviceMemory, ExtraMemory
 from fit.memory.kv_cache import cache_by_layer, checkpoint_bytes, state_bytes
 from fit.units import F32, GIB, MIB
 
@@ -31,42 +31,42 @@ class Saved:
 def saved_sizes(job: Job, settings: Settings, counts: Counts) -> Saved:
     # Whatever cache the engine counts beyond what the header explains is taken to be saved as well.
     counted = sum(count.cache for count in counts.main.values()) - settings.moe_cache
-    unexplained = max(0, counted - sum(cache_by_layer(job.model, settings))) // settings.sequences
+    unexplained = max(0, counted - sum(cache_by_layer(job.model, settings))) // settings.n_parallel
     drafted = sum(count.cache for count in counts.draft.values()) // settings.streams
     return Saved(
-        state_bytes(job.model, settings, settings.sequence_cells) + unexplained + drafted,
+        state_bytes(job.model, settings, settings.n_ctx_seq) + unexplained + drafted,
         checkpoint_bytes(job.model, settings) + unexplained,
     )
 
 
-def host_costs(job: Job, launch: Launch, counts: Counts) -> list[Cost]:
+def host_costs(job: Job, launch: Launch, counts: Counts) -> list[ExtraMemory]:
     settings = launch.settings
     saved = saved_sizes(job, settings, counts)
-    rows = job.outputs(settings) if job.request.logits_all else settings.sequences * (1 + settings.draft_tokens)
-    if job.target.python:  # Llama.scores
+    rows = job.outputs(settings) if job.request.logits_all else settings.n_parallel * (1 + settings.draft_tokens)
+    if job.engine.python:  # Llama.scores
         rows += settings.context if job.request.logits_all else 1
     return [
-        Cost("scores", rows * job.model.vocab_size * F32),
-        Cost("checkpoints", settings.sequences * settings.checkpoints * saved.checkpoint),
-        Cost("prompt_cache", max(0, settings.prompt_cache)),
-        Cost("state_in_transit", _in_transit(job, saved) if settings.prompt_cache else 0),
+        ExtraMemory("scores", rows * job.model.vocab_size * F32),
+        ExtraMemory("checkpoints", settings.n_parallel * settings.checkpoints * saved.checkpoint),
+        ExtraMemory("prompt_cache", max(0, settings.prompt_cache)),
+        ExtraMemory("state_in_transit", _in_transit(job, saved) if settings.prompt_cache else 0),
     ]
 
 
 def _in_transit(job: Job, saved: Saved) -> int:
-    """Older servers check the cache's limit only after saving (llama.cpp issue 21690). The pinned one evicts first."""
-    return 0 if job.target.limits_outputs else saved.state
+    """Return the room for a conversation that is saved before the prompt cache has made room for it."""
+    return 0 if job.engine.evicts_before_saving else saved.state
 
 
-def saved_bytes(host: DeviceUse) -> int:
+def saved_bytes(host: DeviceMemory) -> int:
     """Return the RAM that is set aside for saved conversations, which the model itself can do without."""
     return sum(cost.size for cost in host.extras if cost.name in ("checkpoints", "prompt_cache", "state_in_transit"))
 
 
-def with_ram_tier(job: Job, settings: Settings, counts: Counts, spare: int) -> Settings:
+def with_prompt_cache(job: Job, settings: Settings, counts: Counts, spare: int) -> Settings:
     """Give checkpoints a quarter of `spare` at most, and the prompt cache half: free RAM changes from day to day."""
     saved = saved_sizes(job, settings, counts)
-    each = settings.sequences * saved.checkpoint
+    each = settings.n_parallel * saved.checkpoint
     settings = replace(settings, checkpoints=min(_CHECKPOINTS, spare // 4 // each) if each else 0)
     if job.request.cache_ram is not None:
         return settings

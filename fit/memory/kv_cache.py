@@ -15,9 +15,9 @@ _ROW_PADDING = 640  # at most 512 more elements at the end of a quantized tensor
 def cells(layer: Layer, settings: Settings) -> int:
     """Return the tokens that one stream of this block's cache has room for (llama-kv-cache-iswa.cpp)."""
     if not layer.window or settings.swa_full:
-        return settings.sequence_cells
-    windows = settings.sequences if settings.unified_cache else 1
-    return round_up(min(settings.sequence_cells, layer.window * windows + settings.ubatch_tokens), CELL_STEP)
+        return settings.n_ctx_seq
+    windows = settings.n_parallel if settings.unified_cache else 1
+    return round_up(min(settings.n_ctx_seq, layer.window * windows + settings.ubatch_tokens), CELL_STEP)
 
 
 def token_bytes(layer: Layer, settings: Settings, value_width: int = 0) -> int:
@@ -26,7 +26,7 @@ def token_bytes(layer: Layer, settings: Settings, value_width: int = 0) -> int:
         return 0
     keys = type_named(settings.cache_k).row_bytes(layer.kv_heads * layer.key_size)
     values = type_named(settings.cache_v).row_bytes(value_width or layer.kv_heads * layer.value_size)
-    return keys if layer.latent else keys + values
+    return keys if layer.mla else keys + values
 
 
 def cache_by_layer(model: Model, settings: Settings, *, mtp: bool = False) -> list[int]:
@@ -34,12 +34,12 @@ def cache_by_layer(model: Model, settings: Settings, *, mtp: bool = False) -> li
     # Without flash attention V is stored transposed, and as wide as the widest block's (llama-kv-cache.cpp).
     widest = max((layer.kv_heads * layer.value_size for layer in model.layers), default=0)
     value_width = widest if settings.flash_attention is False else 0
-    state_rows = settings.sequences * (1 + settings.rollback_tokens)
+    state_rows = settings.n_parallel * (1 + settings.rollback_tokens)
     return [
         token_bytes(layer, settings, value_width) * cells(layer, settings) * settings.streams
         + _quantized_extras(layer, settings)
         + round_up(layer.state_bytes * state_rows, 2 * GPU_ALIGNMENT)
-        if layer.predicts_next == mtp
+        if layer.nextn == mtp
         else 0
         for layer in model.layers
     ]
@@ -52,7 +52,7 @@ def key_rotation(layer: Layer) -> int:
 def _quantized_extras(layer: Layer, settings: Settings) -> int:
     """A quantized cache is stored rotated, by F32 matrices that each block keeps (llama-kv-cache.cpp)."""
     sides = [key_rotation(layer)] * type_named(settings.cache_k).quantized
-    sides += [VALUE_ROTATION] * (type_named(settings.cache_v).quantized and bool(layer.kv_heads) and not layer.latent)
+    sides += [VALUE_ROTATION] * (type_named(settings.cache_v).quantized and bool(layer.kv_heads) and not layer.mla)
     return sum(4 * side * side + _ROW_PADDING for side in sides if side)
 
 
@@ -64,12 +64,12 @@ def state_bytes(model: Model, settings: Settings, tokens: int) -> int:
 def checkpoint_bytes(model: Model, settings: Settings) -> int:
     """Return the size of the state that cannot be rewound: recurrent state and sliding windows."""
     fixed = (layer for layer in model.layers if layer.state_bytes or (layer.window and not settings.swa_full))
-    return sum(_saved_bytes(layer, settings, settings.sequence_cells) for layer in fixed)
+    return sum(_saved_bytes(layer, settings, settings.n_ctx_seq) for layer in fixed)
 
 
 def _saved_bytes(layer: Layer, settings: Settings, tokens: int) -> int:
-    if layer.predicts_next:
+    if layer.nextn:
         return 0
     if layer.window and not settings.swa_full:  # cells that have left the window are not written (state_write)
         tokens = min(tokens, round_up(layer.window + 1, CELL_STEP))
-    return token_bytes(layer, settings) * min(tokens, settings.sequence_cells) + layer.state_bytes
+    return token_bytes(layer, settings) * min(tokens, settings.n_ctx_seq) + layer.state_bytes

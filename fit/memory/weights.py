@@ -23,7 +23,7 @@ def gpu_bytes(tensor: Tensor) -> int:
 @lru_cache(maxsize=32)
 def loaded_tensors(model: Model, *, mtp: bool = False) -> tuple[tuple[Tensor, int], ...]:
     """Return what the engine loads, each with its size on a GPU. A tied output is the embeddings over again."""
-    skipped = {index for index, layer in enumerate(model.layers) if layer.predicts_next and not mtp}
+    skipped = {index for index, layer in enumerate(model.layers) if layer.nextn and not mtp}
     tensors = [tensor for tensor in model.tensors if tensor.layer not in skipped]
     if model.tied_output:
         tensors.append(model.tied_copy)
@@ -42,7 +42,7 @@ def weights_by_device(model: Model, placement: Placement, *, mtp: bool = False) 
                 continue
             table_device = device
         if tensor.name.startswith("rope_"):  # every device with a block gets its own copy
-            sizes.update(dict.fromkeys({*placement.slots, device}, padded))
+            sizes.update(dict.fromkeys({*placement.layer_devices, device}, padded))
         else:
             sizes[device] += size
     return sizes

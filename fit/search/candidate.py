@@ -12,7 +12,7 @@ from fit.llamacpp.overrides import rules_for
 from fit.placement import Placement
 from fit.search.layout import Board, Layout
 from fit.speed.prediction import best_cpu_share, predict
-from fit.speed.workload import Turn
+from fit.speed.workload import Workload
 from gguf_tools.model import Role
 
 
@@ -30,7 +30,7 @@ class Candidate:
         return self.overflow, self.seconds
 
 
-def candidate(job: Job, board: Board, layout: Layout, turn: Turn) -> Candidate:
+def candidate(job: Job, board: Board, layout: Layout, turn: Workload) -> Candidate:
     placement = _placement(job, board, layout)
     in_ram = layout.used[HOST] + board.correction.extra.get(HOST, 0)
     launch = Launch(placement, with_host_settings(job, board.settings, placement.devices, in_ram))
@@ -44,7 +44,7 @@ def candidate(job: Job, board: Board, layout: Layout, turn: Turn) -> Candidate:
     )
 
 
-def turn_seconds(job: Job, launch: Launch, turn: Turn, paged: int = 0) -> float:
+def turn_seconds(job: Job, launch: Launch, turn: Workload, paged: int = 0) -> float:
     speed = predict(
         job.model, job.rig, launch, turn.depth, job.request.moe_hit_rate, prompt=turn.prompt, paged_bytes=paged
     )
@@ -56,7 +56,7 @@ def turn_seconds(job: Job, launch: Launch, turn: Turn, paged: int = 0) -> float:
 
 
 def with_host_settings(job: Job, settings: Settings, devices: tuple[str, ...], in_ram: int) -> Settings:
-    first = job.rig.first_local(devices)
+    first = job.rig.prefill_gpu(devices)
     numa = choose_numa(job.rig, job.rig.gpu(first) if first else None, in_ram)
     threads = job.request.threads or numa.cores
     return replace(settings, numa=numa.policy, threads=threads, batch_threads=threads)
@@ -67,8 +67,8 @@ def _with_load_mode(job: Job, launch: Launch, *, paged: bool) -> Settings:
     placement, settings = launch.placement, launch.settings
     if paged:
         return replace(settings, load_mode="mmap", repack=False)
-    in_ram = HOST in placement.slots or HOST in placement.moved.values()
-    uploads = in_ram and job.rig.first_local(placement.devices)
+    in_ram = HOST in placement.layer_devices or HOST in placement.moved.values()
+    uploads = in_ram and job.rig.prefill_gpu(placement.devices)
     one_pool = any(job.rig.gpu(name).shares_ram for name in placement.devices)  # a mapping would be a second copy
     copies = uploads or one_pool or (in_ram and settings.numa.memory != "default")
     return replace(settings, load_mode="none" if copies else "mmap", repack=True)

@@ -7,10 +7,10 @@ from fit.job import Job
 from fit.launch import Launch, Settings
 from fit.llamacpp.draft import DRAFT_TOKENS
 from fit.llamacpp.flash_attention import cache_type_problem, has_flash_attention
-from fit.memory.breakdown import Count
+from fit.memory.breakdown import Breakdown
 from fit.memory.estimate import estimate
 from fit.placement import Placement
-from fit.speed.workload import Turn
+from fit.speed.workload import Workload
 from fit.units import MIB, round_up
 from gguf_tools.errors import InputError
 
@@ -47,11 +47,11 @@ def require_valid(job: Job, *, flash_attention: bool) -> None:
     _require_between("--moe-cache", request.moe_cache, 0, 2**50)
     if problem := cache_type_problem(model, request.cache_type, flash_attention=flash_attention):
         raise InputError(f"--cache-type {request.cache_type} cannot be used: {problem}. Leave it at f16.")
-    if request.moe_cache and not (model.expert_count and job.rig.gpus and job.target.knows("--moe-cache-mib")):
+    if request.moe_cache and not (model.expert_count and job.rig.gpus and job.engine.has_expert_cache):
         raise InputError(
             "--moe-cache needs a model with experts, a GPU, and an engine that has the cache. Leave it out."
         )
-    if request.mtp and not any(layer.predicts_next for layer in (job.draft or model).layers):
+    if request.mtp and not any(layer.nextn for layer in (job.draft or model).layers):
         raise InputError(
             "--mtp needs a model with NextN layers, and this one has none. Use --draft with a small model."
         )
@@ -68,7 +68,7 @@ def base_settings(job: Job, context: int, *, flash_attention: bool) -> Settings:
         context=context * request.parallel,
         threads=1,  # set with the NUMA policy, once the bytes in RAM are known
         batch_threads=1,
-        sequences=request.parallel,
+        n_parallel=request.parallel,
         cache_k=request.cache_type,
         cache_v=request.cache_type,
         flash_attention=flash_attention,
@@ -84,7 +84,7 @@ def with_ubatch(settings: Settings, ubatch: int) -> Settings:
     return replace(settings, ubatch=ubatch, batch=max(_BATCH, ubatch))
 
 
-def ubatch_choices(job: Job, settings: Settings, turn: Turn) -> list[Settings]:
+def ubatch_choices(job: Job, settings: Settings, turn: Workload) -> list[Settings]:
     if job.request.ubatch or not job.rig.gpus:
         return [settings]
     return [with_ubatch(settings, size) for size in _UBATCHES if size <= max(turn.prompt, _UBATCHES[0])]
@@ -97,7 +97,7 @@ def companion_bytes(job: Job, settings: Settings) -> dict[str, int]:
     counts = estimate(job, Launch(Placement((), (HOST,) * (len(job.model.layers) + 1)), settings))
     drafts = counts.draft if job.draft else {}
     return {
-        name: (drafts.get(name, Count()) + counts.projector.get(name, Count())).total
+        name: (drafts.get(name, Breakdown()) + counts.projector.get(name, Breakdown())).total
         for name in {*drafts, *counts.projector}
     }
 
@@ -111,7 +111,7 @@ def _with_companions(job: Job, settings: Settings) -> Settings:
         )
 
     cards = [gpu for gpu in job.rig.gpus if not gpu.remote]
-    if job.projector and not job.target.knows("--mmproj-device"):
+    if job.projector and not job.engine.places_projector:
         cards = cards[:1]  # such a build always takes the first
     for gpu in sorted(cards, key=lambda gpu: (-gpu.card.bandwidth_gbs, -gpu.free_bytes)):
         if companion_bytes(job, on(gpu.name)).get(gpu.name, 0) <= _COMPANION_SHARE * gpu.free_bytes:

@@ -10,9 +10,9 @@ from fit.job import Job
 from fit.launch import Settings
 from fit.search.knapsack import Offer
 from fit.search.movable import Stock, shape_of
-from fit.speed.op_costs import Pace
+from fit.speed.op_costs import OpCosts
 from fit.speed.prediction import pipeline_saving
-from fit.speed.workload import Turn
+from fit.speed.workload import Workload
 from gguf_tools.model import Tensor
 
 # A chain's kind, its block's device, and the device of each of its parts.
@@ -20,12 +20,12 @@ Spread = tuple[int, str, tuple[str, ...]]
 
 
 class Prices:
-    def __init__(self, job: Job, settings: Settings, stock: Stock, turn: Turn, stager: str | None) -> None:
-        self._pace = Pace(job.model, job.rig, settings, stager, turn.depth, turn.prompt)
-        self._job, self._settings, self._stock, self._turn, self._stager = job, settings, stock, turn, stager
+    def __init__(self, job: Job, settings: Settings, stock: Stock, turn: Workload, prefill_gpu: str | None) -> None:
+        self._pace = OpCosts(job.model, job.rig, settings, prefill_gpu, turn.depth, turn.prompt)
+        self._job, self._settings, self._stock, self._turn, self._prefill_gpu = job, settings, stock, turn, prefill_gpu
         self._local = {gpu.name for gpu in job.rig.gpus if not gpu.remote}
         self._handicap = turn.handicap(job.model.size)
-        self._unread = {index for index, layer in enumerate(job.model.layers) if layer.predicts_next}
+        self._unread = {index for index, layer in enumerate(job.model.layers) if layer.nextn}
         first_alike: dict[tuple[object, ...], int] = {}
         self._alike = [first_alike.setdefault(shape_of(tensors), slot) for slot, tensors in enumerate(stock.fixed)]
         self._slots: dict[str, list[float]] = {}
@@ -36,7 +36,7 @@ class Prices:
 
     @cached_property
     def _prompt_only(self) -> "Prices":
-        return Prices(self._job, self._settings, self._stock, replace(self._turn, reply=0), self._stager)
+        return Prices(self._job, self._settings, self._stock, replace(self._turn, reply=0), self._prefill_gpu)
 
     def overlap(self, held: Mapping[str, range], spreads: Mapping[Spread, int]) -> float:
         """Return what pipelining saves, for cards that each hold whole blocks."""

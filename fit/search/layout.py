@@ -10,7 +10,7 @@ from fit.hardware.rig import HOST, Family
 from fit.job import Job
 from fit.launch import Settings
 from fit.memory.allowance import gpu_allowance
-from fit.memory.compute_bound import Duties, compute_bytes, mask_bytes, staged_weights, widths
+from fit.memory.compute_bound import DeviceRoles, compute_bytes, mask_bytes, staged_weights, widths
 from fit.memory.host import host_allowance
 from fit.search.costs import Prices, Spread
 from fit.search.feedback import Correction
@@ -51,7 +51,7 @@ class Board:
         self.devices = (HOST, *order)
         self.fastest_first = sorted(order, key=lambda name: (prices.whole_model(name), -job.rig.gpu(name).free_bytes))
         self.effort = 0  # grows with the work done, so that a search can stop at the same point on any machine
-        self._stager = job.rig.first_local(order)
+        self._prefill_gpu = job.rig.prefill_gpu(order)
         self._job, self._blocks = job, frozenset(job.model.layers)
         self._feed_forward = max(widths(job.model).feed_forward.values(), default=0)
         self._masks = mask_bytes(self._blocks, settings)
@@ -77,12 +77,12 @@ class Board:
         self._layouts: dict[Shares, Layout] = {}
         self._whole_chains = False
         self._own: dict[tuple[object, ...], tuple[Counter[Spread], int]] = {}
-        self._overheads: dict[Duties, int] = {}
+        self._overheads: dict[DeviceRoles, int] = {}
 
     def capacity(self, name: str) -> int:
         """Return roughly what a card that runs blocks has for weights and cache."""
         return max(
-            0, self._limit[name] - self._allowance[name] - self._compute(Duties(self._blocks, self._feed_forward))
+            0, self._limit[name] - self._allowance[name] - self._compute(DeviceRoles(self._blocks, self._feed_forward))
         )
 
     def lay_out(self, shares: Shares) -> Layout:
@@ -114,7 +114,10 @@ class Board:
         return layout
 
     def _staging(self, shares: Shares, spreads: Iterable[Spread]) -> int:
-        early = next(name for name, count in zip(self.devices, shares, strict=True) if count) in (HOST, self._stager)
+        early = next(name for name, count in zip(self.devices, shares, strict=True) if count) in (
+            HOST,
+            self._prefill_gpu,
+        )
         return max(
             (self._staged_chain(kind, devices, early) for kind, _, devices in spreads if HOST in devices), default=0
         )
@@ -127,28 +130,28 @@ class Board:
             self._staged[key] = staged_weights(self._job.model, matrices, runs_first_block=runs_first_block)
         return self._staged[key]
 
-    def _compute(self, duties: Duties) -> int:
-        if duties not in self._overheads:
-            self._overheads[duties] = compute_bytes(
-                self._job.model, self.settings, self._job.outputs(self.settings), duties
+    def _compute(self, roles: DeviceRoles) -> int:
+        if roles not in self._overheads:
+            self._overheads[roles] = compute_bytes(
+                self._job.model, self.settings, self._job.outputs(self.settings), roles
             )
-        return self._overheads[duties]
+        return self._overheads[roles]
 
     def _overhead(self, name: str, held: dict[str, range], staged: int, *, pipelined: bool = False) -> int:
         """Return what a device needs besides weights and its layers' cache."""
         holders = list(held)
         if name == HOST:
-            alone = self._stager is None
-            duties = Duties(
+            alone = self._prefill_gpu is None
+            roles = DeviceRoles(
                 self._blocks if alone else frozenset(), self._feed_forward * alone, True, name == holders[-1]
             )
-            return self._allowance[name] + self._compute(duties) + self._masks * (not alone)
-        stages_blocks = name == self._stager and HOST in held
+            return self._allowance[name] + self._compute(roles) + self._masks * (not alone)
+        stages_blocks = name == self._prefill_gpu and HOST in held
         embeds = stages_blocks or name == holders[0]
         blocks = self._blocks if name in held or stages_blocks else frozenset()
-        staged *= name == self._stager
-        duties = Duties(blocks, self._feed_forward, embeds, name == holders[-1], staged, stages_blocks, pipelined)
-        return self._allowance[name] + self._compute(duties)
+        staged *= name == self._prefill_gpu
+        roles = DeviceRoles(blocks, self._feed_forward, embeds, name == holders[-1], staged, stages_blocks, pipelined)
+        return self._allowance[name] + self._compute(roles)
 
     def _fill(self, shares: Shares, staged: int) -> Layout:
         """The expert cache is split by slots, among the cards that turn out to have a block for it to serve."""
@@ -198,7 +201,9 @@ class Board:
     ) -> Layout:
         storing = {device for _, _, devices in spreads for device in devices}
         stages = HOST in storing or HOST in held
-        cards = [name for name in self.order if name in held or name in storing or (stages and name == self._stager)]
+        cards = [
+            name for name in self.order if name in held or name in storing or (stages and name == self._prefill_gpu)
+        ]
         whole = HOST not in held and all(set(devices) == {home} for _, home, devices in spreads)
         pipelined = False
         if whole and len(cards) > 1 and not self.settings.moe_cache:

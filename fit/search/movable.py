@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from fit.memory.compute_bound import step_of
 from fit.memory.weights import loaded_tensors
-from fit.placement import slot_of
+from fit.placement import layer_of
 from gguf_tools.model import Model, Role, Tensor
 
 _MOVABLE = re.compile(r"blk\.\d+\.(ffn_(?:gate_up|gate|up|down)(_exps|_chexps|))\.\w+", re.ASCII)
@@ -58,7 +58,7 @@ def stock_of(model: Model, *, mtp: bool, cpu_moe: int) -> Stock:
     sizes: dict[str, int] = {}
     found: dict[tuple[int, str], dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     for tensor, size in loaded_tensors(model, mtp=mtp):
-        slot = slot_of(tensor, slots)
+        slot = layer_of(tensor, slots)
         if tensor.role is Role.EMBEDDING:
             input_bytes += size
         elif (match := _MOVABLE.fullmatch(tensor.name)) and slot < slots - 1:

@@ -16,7 +16,7 @@ from fit.search.feedback import Correction
 from fit.search.layer_split import climb, starts
 from fit.search.layout import Board, Layout
 from fit.search.movable import stock_of
-from fit.speed.workload import Turn
+from fit.speed.workload import Workload
 from fit.units import MIB, round_up
 from gguf_tools.model import Role
 
@@ -34,7 +34,7 @@ _CACHE_PARTS = (0.95, 0.5)  # of the VRAM that would otherwise hold experts for 
 class Search:
     """One job's search. It keeps the speed model's prices, which later rounds use again."""
 
-    def __init__(self, job: Job, turn: Turn) -> None:
+    def __init__(self, job: Job, turn: Workload) -> None:
         self._job, self._turn = job, turn
         self._stock = stock_of(job.model, mtp=job.request.mtp, cpu_moe=job.request.cpu_moe or 0)
         self._known_prices: dict[tuple[Settings, str | None], Prices] = {}
@@ -71,7 +71,7 @@ class Search:
     def with_expert_cache(self, known: Candidate, correction: Correction) -> dict[Way, Candidate]:
         """Return the best candidates that turn some of `known`'s VRAM for experts into a cache of them."""
         job, placement = self._job, known.launch.placement
-        holders = set(placement.slots) - {HOST}
+        holders = set(placement.layer_devices) - {HOST}
         experts = [tensor for tensor in job.model.tensors if tensor.role is Role.EXPERT]
         if not holders or not any(placement.moved.get(tensor.name) == HOST for tensor in experts):
             return {}
@@ -100,7 +100,7 @@ class Search:
         priced = replace(
             with_host_settings(job, settings, order, spilled), load_mode="none", moe_cache=0, moe_cpu_share=0
         )
-        key = (priced, job.rig.first_local(order))
+        key = (priced, job.rig.prefill_gpu(order))
         if key not in self._known_prices:
             self._known_prices[key] = Prices(job, priced, self._stock, self._turn, key[1])
         return self._known_prices[key]

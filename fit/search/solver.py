@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from fit.costing import Counter, cost, count_or_estimate
+from fit.costing import MemoryCounter, cost, count_or_estimate
 from fit.experts.cache import cache_is_usable, smallest_cache
 from fit.experts.ways import compare_ways
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
 from fit.memory.breakdown import Counts, NoCountError
-from fit.memory.budget import device_uses
-from fit.memory.compute_bound import Duties, compute_bytes, widths
-from fit.memory.host import with_ram_tier
+from fit.memory.budget import device_memory
+from fit.memory.compute_bound import DeviceRoles, compute_bytes, widths
+from fit.memory.host import with_prompt_cache
 from fit.memory.kv_cache import cache_by_layer
 from fit.plan import Plan, Way
 from fit.search.candidate import Candidate, turn_seconds
@@ -25,7 +25,7 @@ from fit.search.choices import (
 )
 from fit.search.feedback import Correction
 from fit.search.search import Search
-from fit.speed.workload import turn_for
+from fit.speed.workload import workload_for
 from fit.units import MIB, show_size
 from gguf_tools.errors import InputError
 from gguf_tools.model import Role
@@ -40,7 +40,7 @@ class _NoFlashAttentionError(Exception):
     """The engine's graph has attention that CUDA cannot run, though the header did not show it."""
 
 
-def solve(job: Job, context: int, counter: Counter | None, *, flash_attention: bool) -> Plan:
+def solve(job: Job, context: int, counter: MemoryCounter | None, *, flash_attention: bool) -> Plan:
     """Return the fastest plan that fits, or else the closest. With no counter, the estimate takes its place."""
     require_valid(job, flash_attention=flash_attention)
     try:
@@ -50,9 +50,9 @@ def solve(job: Job, context: int, counter: Counter | None, *, flash_attention: b
 
 
 class _Solver:
-    def __init__(self, job: Job, context: int, counter: Counter | None, *, flash_attention: bool) -> None:
+    def __init__(self, job: Job, context: int, counter: MemoryCounter | None, *, flash_attention: bool) -> None:
         self._job, self._counter = job, counter
-        self._turn = turn_for(job.request.goal, context)
+        self._turn = workload_for(job.request.goal, context)
         self._search = Search(job, self._turn)
         self._settings = base_settings(job, context, flash_attention=flash_attention)
         self._plans: list[Plan] = []
@@ -67,7 +67,7 @@ class _Solver:
             if hopeful := self._with_more_room(found, correction):
                 found, correction = min((found, correction), self._refine(*hopeful), key=lambda one: one[0].score)
             ways["cache" if self._settings.moe_cache else "cpu"] = found
-            if job.request.moe_cache is None and job.target.knows("--moe-cache-mib") and not found.overflow:
+            if job.request.moe_cache is None and job.engine.has_expert_cache and not found.overflow:
                 ways |= self._search.with_expert_cache(found, correction)
             for cached in sorted(ways.values(), key=lambda one: one.score):
                 if cached is not found and not cached.overflow and self._promises_gain(cached):
@@ -84,7 +84,9 @@ class _Solver:
         if not (doubted := _cards_in_doubt(job, found.launch)):
             return None
         widest = max(widths(job.model).feed_forward.values(), default=0)
-        doubt = compute_bytes(job.model, settings, 1, Duties(frozenset(job.model.layers), widest, embeds=True)) // 2
+        doubt = (
+            compute_bytes(job.model, settings, 1, DeviceRoles(frozenset(job.model.layers), widest, embeds=True)) // 2
+        )
         extra = dict(correction.extra) | {name: min(-doubt, correction.extra.get(name, 0)) for name in doubted}
         tried = self._search.best([settings], hopeful := replace(correction, extra=extra))
         return (tried, hopeful) if not tried.overflow and self._promises_gain(tried, _WORTH_A_FRESH_START) else None
@@ -148,9 +150,9 @@ class _Solver:
 
     def _finish(self, launch: Launch, counts: Counts) -> Plan:
         """Give what is left of RAM to saved conversations. Their flags have no bearing on the engine's count."""
-        spare = device_uses(self._job, launch, counts)[-1].spare_bytes
+        spare = device_memory(self._job, launch, counts)[-1].spare_bytes
         return cost(
-            self._job, replace(launch, settings=with_ram_tier(self._job, launch.settings, counts, spare)), counts
+            self._job, replace(launch, settings=with_prompt_cache(self._job, launch.settings, counts, spare)), counts
         )
 
 
@@ -159,10 +161,12 @@ def _cards_in_doubt(job: Job, launch: Launch) -> list[str]:
     placement, names = launch.placement, [gpu.name for gpu in job.rig.gpus]
     needed = job.model.size - sum(tensor.size for tensor in job.model.tensors if tensor.role is Role.EMBEDDING)
     needed += sum(cache_by_layer(job.model, launch.settings))
-    on_one_device = len({*placement.slots, *placement.moved.values()}) == 1 and HOST not in placement.slots
+    on_one_device = (
+        len({*placement.layer_devices, *placement.moved.values()}) == 1 and HOST not in placement.layer_devices
+    )
     if not on_one_device and needed < sum(gpu.free_bytes for gpu in job.rig.gpus):
         return names
-    return [name for name in names if name not in placement.slots and HOST in placement.slots]
+    return [name for name in names if name not in placement.layer_devices and HOST in placement.layer_devices]
 
 
 def _corrected(
@@ -173,11 +177,11 @@ def _corrected(
     after = before if round_ or settings.moe_cache else _with_counted_cache(job, launch, counts, before)
     assumed = dict(found.assumed)
     for device, old, new in zip(
-        launch.placement.slots, before.cache(job, settings), after.cache(job, settings), strict=True
+        launch.placement.layer_devices, before.cache(job, settings), after.cache(job, settings), strict=True
     ):
         assumed[device] += new - old
     extra = dict(before.extra)
-    for use in device_uses(job, launch, counts):
+    for use in device_memory(job, launch, counts):
         missed = use.needed_bytes + use.paged_bytes - assumed.get(use.name, 0)
         if use.shortfall_bytes and not found.overflow:
             # Room that was once lacking is never offered again, and each round takes more: so they end in a fit.

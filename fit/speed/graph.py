@@ -36,7 +36,7 @@ def kind_of(tensor: Tensor) -> tuple[object, ...]:
 
 @lru_cache(maxsize=32)
 def graph_of(model: Model) -> Graph:
-    members: dict[int, list[Tensor]] = {i: [] for i, layer in enumerate(model.layers) if not layer.predicts_next}
+    members: dict[int, list[Tensor]] = {i: [] for i, layer in enumerate(model.layers) if not layer.nextn}
     outside = []
     for tensor in model.tensors:
         if tensor.layer in members:
@@ -57,7 +57,7 @@ def _block(index: int, layer: Layer, tensors: list[Tensor], places: dict[tuple[o
     kernels = (
         sum(tensor.name.endswith(".weight") for tensor in tensors)
         + _ATTENTION_KERNELS * bool(layer.kv_heads)
-        + _LATENT_KERNELS * layer.latent
+        + _LATENT_KERNELS * layer.mla
         + _RECURRENT_KERNELS * bool(layer.state_bytes)
         + _ROUTING_KERNELS * any(tensor.role is Role.EXPERT for tensor in tensors)
     )

@@ -20,7 +20,7 @@ COHERENT_LINK_GBS = 100  # NVLink-C2C and the like read pageable memory directly
 _UNPINNED_MODES = ("auto", "mmap", "mmap+mlock")
 
 
-class Pace:
+class OpCosts:
     """Prices single items, so that a placement's time is the sum of its items' times.
 
     `first` is the card that computes prompts for weights in RAM. `prompt` is the length of the prompt, which decides
@@ -141,7 +141,7 @@ class Pace:
         return flops / processor.attention_flops + self._score_bytes(layer, cells) / processor.read_bytes
 
     def _cache_bytes(self, layer: Layer, depth: float) -> float:
-        width = layer.key_size + (0 if layer.latent else layer.value_size)
+        width = layer.key_size + (0 if layer.mla else layer.value_size)
         return _visible(layer, depth) * layer.kv_heads * width * CELL_BYTES
 
     def _score_bytes(self, layer: Layer, cells: float) -> float:

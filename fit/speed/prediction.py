@@ -1,4 +1,4 @@
-"""A whole launch's speed: `Pace` summed over the placement, then what does not add up item by item."""
+"""A whole launch's speed: `OpCosts` summed over the placement, then what does not add up item by item."""
 
 import math
 from collections import Counter
@@ -12,9 +12,9 @@ from fit.launch import Launch, Settings
 from fit.placement import Placement
 from fit.speed.constants import Constants, fitted
 from fit.speed.graph import Graph, graph_of
-from fit.speed.op_costs import Pace
+from fit.speed.op_costs import OpCosts
 from fit.speed.time import Time
-from fit.speed.time_breakdown import Ledger, Work
+from fit.speed.time_breakdown import TimeBreakdown, Work
 from gguf_tools.model import Model, Role, Tensor
 
 # Time falls in a straight line with the CPU's share, but near 1 too few experts enter the cache to keep it fresh.
@@ -53,38 +53,38 @@ def predict(
     """Return the speed with `depth` tokens already in the context. `paged_bytes` of weights do not fit in RAM."""
     placement, graph = launch.placement, graph_of(model)
     constants = constants or fitted()
-    pace = Pace(model, rig, launch.settings, rig.first_local(placement.devices), depth, prompt, constants)
-    ledger = Ledger(pace.prompt_device)
+    costs = OpCosts(model, rig, launch.settings, rig.prefill_gpu(placement.devices), depth, prompt, constants)
+    breakdown = TimeBreakdown(costs.prompt_device)
 
     weights = _weights(graph, placement)
     for tensor, device, count in weights:
-        ledger.add(_work(tensor), device, pace.tensor(tensor, device), count)
+        breakdown.add(_work(tensor), device, costs.tensor(tensor, device), count)
     for index in graph.blocks:
-        ledger.add(Work.LAYERS, placement.slots[index], pace.layer(index, placement.slots[index]))
+        breakdown.add(Work.LAYERS, placement.layer_devices[index], costs.layer(index, placement.layer_devices[index]))
     for (source, target), count in Counter(pairwise(_route(graph, placement))).items():
         if source != target:
-            ledger.add(Work.SPLITS, "", pace.hop(source, target), count)
+            breakdown.add(Work.SPLITS, "", costs.hop(source, target), count)
 
     groups = [group for group in cache_groups(model, placement, launch.settings) if group.slots]
     rates = [assumed_hit_rate(model, group) for group in groups]
     if hit_rate is not None:  # but a cache too small to outlast a token has no hits, whatever was measured
         rates = [hit_rate if rate else 0.0 for rate in rates]
     for group, rate in zip(groups, rates, strict=True):
-        _use_cache(ledger, pace, group, rate, launch.settings.moe_cpu_share)
+        _use_cache(breakdown, costs, group, rate, launch.settings.moe_cpu_share)
     if paged_bytes:
-        _page(ledger, pace, weights, paged_bytes)
+        _page(breakdown, costs, weights, paged_bytes)
 
-    total = ledger.total()
-    prefill = _overlapped(ledger, launch, prompt) if launch.pipelined else total.prefill
+    total = breakdown.total()
+    prefill = _overlapped(breakdown, launch, prompt) if launch.pipelined else total.prefill
     spread = 1.0 if all(rig.gpu(name).card.known for name in placement.devices) else GUESSED_CARD_SPREAD
-    cpu = ledger.cpu_time()
+    cpu = breakdown.cpu_time()
     return Speed(
         decode_tps=1 / total.decode,
         prefill_tps=1 / prefill,
         decode_range=_range(total.decode, constants.decode_range, spread),
         prefill_range=_range(prefill, constants.prefill_range, spread),
         depth=depth,
-        bottleneck=ledger.bottleneck(),
+        bottleneck=breakdown.bottleneck(),
         cpu_share_decode=cpu.decode / total.decode,
         cpu_share_prefill=cpu.prefill / total.prefill,
         hit_rate=_mean_rate(groups, rates),
@@ -104,7 +104,7 @@ def best_cpu_share(model: Model, rig: Rig, launch: Launch, hit_rate: float | Non
 
 def _weights(graph: Graph, placement: Placement) -> list[tuple[Tensor, str, int]]:
     """Return each kind of tensor that a token reads, with a device and how many of them are there."""
-    moved, slots = placement.moved, placement.slots
+    moved, slots = placement.moved, placement.layer_devices
     counts = Counter(
         (kind, moved.get(name, slots[index])) for index, block in graph.blocks.items() for name, kind in block.tensors
     )
@@ -117,7 +117,7 @@ def _route(graph: Graph, placement: Placement) -> Iterator[str]:
     moved = placement.moved
     yield HOST
     for index, block in graph.blocks.items():
-        home = placement.slots[index]
+        home = placement.layer_devices[index]
         yield home
         for matrices in (block.mixing, block.feed_forward):
             if not moved.keys().isdisjoint(matrices):
@@ -130,33 +130,33 @@ def _work(tensor: Tensor) -> Work:
     return Work.EXPERTS if tensor.role is Role.EXPERT else Work.WEIGHTS
 
 
-def _use_cache(ledger: Ledger, pace: Pace, group: CacheGroup, hit_rate: float, cpu_share: float) -> None:
+def _use_cache(breakdown: TimeBreakdown, costs: OpCosts, group: CacheGroup, hit_rate: float, cpu_share: float) -> None:
     """Move a group's experts from the CPU to its card, but for the misses that the CPU keeps."""
     layers, device = len(group.layers), group.device
     on_cpu, uploaded = (1 - hit_rate) * cpu_share, (1 - hit_rate) * (1 - cpu_share)
     for tensor in group.tensors:
-        ledger.add(Work.EXPERTS, HOST, Time(pace.tensor(tensor, HOST).decode), -layers * (1 - on_cpu))
-        ledger.add(Work.EXPERTS, device, Time(pace.tensor(tensor, device).decode), layers * (1 - on_cpu))
-        upload = pace.upload(tensor.size * pace.read_share(tensor, 1), device) / SMALL_UPLOAD_RATE
-        ledger.add(Work.UPLOADS, device, Time(upload), layers * uploaded)
-        if device == pace.prompt_device:  # a large ubatch reads what this card's cache holds, and changes nothing
-            ledger.add(Work.EXPERTS, HOST, Time(0.0, pace.upload_for_prompt(tensor)), -layers * group.fraction)
+        breakdown.add(Work.EXPERTS, HOST, Time(costs.tensor(tensor, HOST).decode), -layers * (1 - on_cpu))
+        breakdown.add(Work.EXPERTS, device, Time(costs.tensor(tensor, device).decode), layers * (1 - on_cpu))
+        upload = costs.upload(tensor.size * costs.read_share(tensor, 1), device) / SMALL_UPLOAD_RATE
+        breakdown.add(Work.UPLOADS, device, Time(upload), layers * uploaded)
+        if device == costs.prompt_device:  # a large ubatch reads what this card's cache holds, and changes nothing
+            breakdown.add(Work.EXPERTS, HOST, Time(0.0, costs.upload_for_prompt(tensor)), -layers * group.fraction)
     if cpu_share:
         # The lookup waits for the router's choice. Without a CPU share that replaces the trip to the CPU and back.
-        ledger.add(Work.SPLITS, "", Time(pace.hop(device, HOST).decode), 2 * layers)
+        breakdown.add(Work.SPLITS, "", Time(costs.hop(device, HOST).decode), 2 * layers)
 
 
-def _page(ledger: Ledger, pace: Pace, weights: list[tuple[Tensor, str, int]], paged: int) -> None:
+def _page(breakdown: TimeBreakdown, costs: OpCosts, weights: list[tuple[Tensor, str, int]], paged: int) -> None:
     on_host = [(tensor, count) for tensor, device, count in weights if device == HOST]
     missing = min(1.0, paged / max(1, sum(tensor.size * count for tensor, count in on_host)))
     for tensor, count in on_host:
-        ledger.add(Work.DISK, "", pace.from_disk(tensor), count * missing)
+        breakdown.add(Work.DISK, "", costs.from_disk(tensor), count * missing)
 
 
-def _overlapped(ledger: Ledger, launch: Launch, prompt: int | None) -> float:
+def _overlapped(breakdown: TimeBreakdown, launch: Launch, prompt: int | None) -> float:
     """Return the prefill time when a batch's ubatches follow each other through the cards."""
-    stages = [ledger.on(device).prefill for device in launch.placement.devices]
-    return ledger.total().prefill - pipeline_saving(stages, launch.settings, prompt)
+    stages = [breakdown.on(device).prefill for device in launch.placement.devices]
+    return breakdown.total().prefill - pipeline_saving(stages, launch.settings, prompt)
 
 
 def pipeline_saving(stages: Sequence[float], settings: Settings, prompt: int | None) -> float:

@@ -20,7 +20,7 @@ class Work(Enum):
     DISK = ("reading weights from disk", "")
 
 
-class Ledger:
+class TimeBreakdown:
     def __init__(self, prompt_device: str) -> None:
         self._prompt_device = prompt_device
         self._decode: defaultdict[tuple[Work, str], float] = defaultdict(float)

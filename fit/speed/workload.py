@@ -12,7 +12,7 @@ _SMALL_MODEL_BYTES = GIB
 
 
 @dataclass(frozen=True)
-class Turn:
+class Workload:
     prompt: int  # tokens read
     reply: int  # tokens written
     depth: int  # tokens already in the context
@@ -28,18 +28,18 @@ class Turn:
         return self.seconds(_BENEFIT_OF_THE_DOUBT_S, _BENEFIT_OF_THE_DOUBT_S / 10) * smallness / max(1, model_bytes)
 
 
-_TURNS = {
-    Goal.CHAT: Turn(200, 400, 4096),
-    Goal.AGENT: Turn(4096, 400, 32768),
-    Goal.DECODE: Turn(512, 400, 16384, prompt_weight=1e-5),  # the prompt only breaks ties
-    Goal.PREFILL: Turn(8192, 1, 4096),  # the time to the first token
+_WORKLOADS = {
+    Goal.CHAT: Workload(200, 400, 4096),
+    Goal.AGENT: Workload(4096, 400, 32768),
+    Goal.DECODE: Workload(512, 400, 16384, prompt_weight=1e-5),  # the prompt only breaks ties
+    Goal.PREFILL: Workload(8192, 1, 4096),  # the time to the first token
 }
 _DEFAULT_CONTEXT = {Goal.AGENT: 65536, Goal.PREFILL: 16384}
 
 
-def turn_for(goal: Goal, context: int) -> Turn:
-    turn = _TURNS[goal]
-    return Turn(min(turn.prompt, context), turn.reply, min(turn.depth, context // 2), turn.prompt_weight)
+def workload_for(goal: Goal, context: int) -> Workload:
+    turn = _WORKLOADS[goal]
+    return Workload(min(turn.prompt, context), turn.reply, min(turn.depth, context // 2), turn.prompt_weight)
 
 
 def default_context(goal: Goal) -> int:

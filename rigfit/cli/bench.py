@@ -65,7 +65,7 @@ def bench(
         source, rig, request, target_of(program), replan=replan, llama_server=llama_server if program else None
     )
     if wanted_depth == "max":
-        wanted_depth = plan.launch.settings.sequence_cells
+        wanted_depth = plan.launch.settings.n_ctx_seq
     deadline = time.monotonic() + seconds
     with Steps(1 + (len(changes_to_try(plan)) if tuning else 0) + 2 * len(counts)) as steps:
         if tuning:  # two ubatches, so that a ubatch of twice the size gets a full one

@@ -16,7 +16,7 @@ from rigfit.views.check import better_json, show_better
 from rigfit.views.console import print_json
 from rigfit.views.plan import show_plan
 from runtime.check import check, improve, open_script
-from runtime.engine.llama_server import find_llama_server, read_target
+from runtime.engine.llama_server import find_llama_server, read_engine
 
 
 def register(app: typer.Typer) -> None:
@@ -58,7 +58,7 @@ def _check(
         return replace(rig, rpc=list(dict.fromkeys([*servers, *(rig.rpc or ())]))).resolve(llama_server)
 
     checked = check(
-        invocation, find_rig, read_target(find_llama_server(llama_server)), request, model=model, depth=tokens
+        invocation, find_rig, read_engine(find_llama_server(llama_server)), request, model=model, depth=tokens
     )
     better = None if script is None else improve(checked, tokens)
     if as_json:

@@ -8,7 +8,7 @@ from rigfit.cli.options import Json, LlamaServer, RequestOptions, RigOptions, gr
 from rigfit.views.compare import planning_status, show_comparison
 from rigfit.views.console import print_json
 from runtime.compare import compare_models
-from runtime.engine.llama_server import find_llama_server, read_target
+from runtime.engine.llama_server import find_llama_server, read_engine
 
 Models = Annotated[
     list[str],
@@ -20,9 +20,9 @@ def compare(
     models: Models, rig: RigOptions, request: RequestOptions, llama_server: LlamaServer = None, as_json: Json = False
 ) -> None:
     """Plan several quants or models for one rig, and recommend one."""
-    target = read_target(find_llama_server(llama_server))
+    engine = read_engine(find_llama_server(llama_server))
     with planning_status() as on_model:
-        result = compare_models(models, rig.resolve(llama_server), request.resolve(), target, on_model)
+        result = compare_models(models, rig.resolve(llama_server), request.resolve(), engine, on_model)
     if as_json:
         print_json(result.to_dict())
     else:

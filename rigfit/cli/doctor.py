@@ -12,14 +12,14 @@ def doctor(llama_server: LlamaServer = None, as_json: Json = False) -> None:
     """List what is wrong with this machine and engine build, each with its fix."""
     from rigfit.views.doctor import doctor_json, show_doctor
     from runtime.doctor import examine
-    from runtime.engine.bindings import find_engine
+    from runtime.engine.bindings import find_bindings
 
     server, rig = find_llama_server(llama_server), resolve_rig(llama_server=llama_server)
     findings = examine(rig, server)
     if as_json:
-        print_json(doctor_json(find_engine(), server, findings))
+        print_json(doctor_json(find_bindings(), server, findings))
     else:
-        show_doctor(rig, find_engine(), server, findings)
+        show_doctor(rig, find_bindings(), server, findings)
 
 
 def register(app: typer.Typer) -> None:

@@ -11,7 +11,8 @@ import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from fit.findings import Severity
-from fit.job import Job, Target
+from fit.job import Job
+from fit.llamacpp.engine import Engine
 from fit.plan import Plan
 from gguf_tools.model import Model, Origin
 from rigfit.cli.options import RequestOptions, RigOptions
@@ -54,7 +55,7 @@ def plan_to_launch(
     source: str,
     rig: RigOptions,
     request: RequestOptions,
-    target: Target,
+    engine: Engine,
     *,
     replan: bool = False,
     llama_server: str | None = None,
@@ -66,19 +67,19 @@ def plan_to_launch(
         sampling = preset.sampling
         plan = plan_from_preset(
             preset,
-            target,
+            engine,
             rig=rig.resolve(llama_server) if rig.given else None,
             request=request.resolve(preset.request),
             replan=replan,
             llama_server=llama_server,
         )
     else:
-        plan = plan_job(prepare_job(source, rig.resolve(llama_server), request.resolve(), target))
+        plan = plan_job(prepare_job(source, rig.resolve(llama_server), request.resolve(), engine))
     if not plan.fits:
         show_plan(plan, command=False, stderr=True)
         raise typer.Exit(1)
     # The Python engine says what it lacks, but only after a download. llama-server answers with its usage.
-    if rig.given and (not target.python or any(model.origin is Origin.REMOTE for model in _models(plan.job))):
+    if rig.given and (not engine.python or any(model.origin is Origin.REMOTE for model in _models(plan.job))):
         require_cards(plan, llama_server)
     plan = with_cores_here(dataclasses.replace(plan, job=_on_disk(plan.job)))
     show_findings([finding for finding in plan.findings if finding.severity is not Severity.NOTE])

@@ -7,7 +7,7 @@ import typer
 from rigfit.cli.options import Json, LlamaServer, ModelArgument, RequestOptions, RigOptions, grouped
 from rigfit.cli.preset_options import SaveOptions
 from rigfit.views.console import console, plain, print_json
-from runtime.engine.llama_server import find_llama_server, read_target
+from runtime.engine.llama_server import find_llama_server, read_engine
 from runtime.planning import plan_job, prepare_job
 
 Explain = Annotated[
@@ -26,8 +26,8 @@ def plan(
 ) -> None:
     """Fit a model to a rig, and print llama-server's command."""
     saving.check()
-    target = read_target(find_llama_server(llama_server))
-    result = plan_job(prepare_job(model, rig.resolve(llama_server), request.resolve(), target))
+    engine = read_engine(find_llama_server(llama_server))
+    result = plan_job(prepare_job(model, rig.resolve(llama_server), request.resolve(), engine))
     # Saved before anything is printed, so that a reader who stops early, such as `head`, loses no preset.
     saved = saving.store(result) if saving.save and result.fits else None
     if as_json:

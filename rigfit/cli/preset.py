@@ -13,7 +13,7 @@ from rigfit.cli.options import Json, LlamaServer
 from rigfit.views.console import plain, print_json
 from rigfit.views.preset import listing_json, preset_json, show_listing, show_preset
 from rigfit.views.serve import show_findings
-from runtime.engine.llama_server import find_llama_server, read_target
+from runtime.engine.llama_server import find_llama_server, read_engine
 from runtime.presets.export import Format, export, with_sampling
 from runtime.presets.folder import preset_folder, preset_names, remove_preset
 from runtime.presets.preset import Preset
@@ -43,7 +43,7 @@ def list_presets(as_json: Json = False) -> None:
 def show(source: PresetArgument, llama_server: LlamaServer = None, as_json: Json = False) -> None:
     """Show a preset's plan, on the rig that it was made for."""
     preset = open_preset(source)
-    plan = with_sampling(saved_plan(preset, read_target(find_llama_server(llama_server))), preset.sampling)
+    plan = with_sampling(saved_plan(preset, read_engine(find_llama_server(llama_server))), preset.sampling)
     if as_json:
         print_json(preset_json(preset, plan))
     else:
@@ -64,7 +64,7 @@ def export_preset(
 ) -> None:
     """Write a preset as a shell script, a router INI, a llama-swap entry, a systemd unit or Python."""
     preset, program = open_preset(source), find_llama_server(llama_server)
-    plan = saved_plan(preset, read_target(program))
+    plan = saved_plan(preset, read_engine(program))
     data = export(preset, plan, form, str(program.absolute()) if program else "llama-server", port).encode()
     show_findings([finding for finding in plan.findings if finding.severity is not Severity.NOTE])
     if not plan.fits and plan.verified >= preset.outcome.verified:  # an estimate does not overrule the engine's count

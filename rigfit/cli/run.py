@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fit.job import Target
+from fit.llamacpp.engine import Engine
 from gguf_tools.errors import InputError
 from rigfit.cli.launching import Replan, SourceArgument, plan_to_launch
 from rigfit.cli.options import RequestOptions, RigOptions, grouped
 from rigfit.views import run as view
-from runtime.engine.bindings import find_engine
+from runtime.engine.bindings import find_bindings
 from runtime.presets.flags import check_sampling
 from runtime.python_engine.load import load_llama, require_engine, require_python_features
 
@@ -62,9 +62,9 @@ def run(
     # These come before a download that may take hours.
     chosen = sampling.resolve()
     require_python_features(request.resolve())
-    if (engine := find_engine()) is None or not engine.tested:
+    if (bindings := find_bindings()) is None or not bindings.tested:
         require_engine(rig.resolve())
-    plan, preset_sampling = plan_to_launch(source, rig, request, Target(python=True), replan=replan)
+    plan, preset_sampling = plan_to_launch(source, rig, request, Engine(python=True), replan=replan)
     prompt = _single_prompt(prompt)
     view.show_ignored_flags(plan)
     with view.loading(plan, show_bar=not verbose) as on_progress:

@@ -84,7 +84,7 @@ def _replays(report: Report) -> Table:
 def show_report(report: Report) -> None:
     out, plan = console(), report.plan
     engine = "llama-cpp-python" if report.engine == "python" else report.engine
-    where = f" on {engine}, {report.work.depth:,} tokens into a context of {plan.launch.settings.sequence_cells:,}"
+    where = f" on {engine}, {report.work.depth:,} tokens into a context of {plan.launch.settings.n_ctx_seq:,}"
     out.print(Text.assemble((plain(plan.job.model.name), "bold"), where), "", _speeds(report), sep="\n")
     if report.trials:
         out.print("", _trials(report))

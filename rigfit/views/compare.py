@@ -7,7 +7,7 @@ from pathlib import PurePath
 from rich.table import Table
 from rich.text import Text
 
-from fit.compare import Candidate, Comparison
+from fit.compare import Compared, Comparison
 from fit.findings import Finding, Severity
 from fit.units import show_size
 from gguf_tools.model import Origin
@@ -44,7 +44,7 @@ def show_comparison(comparison: Comparison) -> None:
     out.print("", findings_list(_notes(comparison)))
 
 
-def _labels(candidates: Sequence[Candidate]) -> list[str]:
+def _labels(candidates: Sequence[Compared]) -> list[str]:
     """The shortest names that tell the rows apart."""
     models = [candidate.plan.job.model for candidate in candidates]
     quants = [quant_name(model) for model in models] if len(set(map(parameters, models))) == 1 else []
@@ -53,7 +53,7 @@ def _labels(candidates: Sequence[Candidate]) -> list[str]:
     return next(distinct, [candidate.source for candidate in candidates])
 
 
-def _cells(candidate: Candidate) -> tuple[str | Text, ...]:
+def _cells(candidate: Compared) -> tuple[str | Text, ...]:
     plan = candidate.plan
     paged = any(device.paged_bytes for device in plan.devices)
     yes = Text("from disk", "yellow") if paged else Text("yes", "green")
@@ -67,10 +67,10 @@ def _cells(candidate: Candidate) -> tuple[str | Text, ...]:
     )
 
 
-def _reason(comparison: Comparison, best: Candidate) -> str:
+def _reason(comparison: Comparison, best: Compared) -> str:
     larger = [each for each in comparison.candidates if each.plan.fits and each.size > best.size]
     why = "A larger one would cost more speed than it is worth." if larger else "It is the largest that fits."
-    return f"{why} Planned with {best.plan.launch.settings.sequence_cells:,} tokens of context."
+    return f"{why} Planned with {best.plan.launch.settings.n_ctx_seq:,} tokens of context."
 
 
 def _notes(comparison: Comparison) -> list[Finding]:

@@ -13,26 +13,26 @@ from fit.hardware.rig import Rig
 from rigfit.views.console import console, plain, print_trimmed
 from rigfit.views.findings import findings_list
 from rigfit.views.rig import host_line
-from runtime.engine.bindings import Engine
+from runtime.engine.bindings import Bindings
 
 
-def doctor_json(engine: Engine | None, server: Path | None, findings: Sequence[Finding]) -> dict[str, object]:
+def doctor_json(bindings: Bindings | None, server: Path | None, findings: Sequence[Finding]) -> dict[str, object]:
     return {
         "format": 1,
-        "engine": engine and engine.version,
+        "engine": bindings and bindings.version,
         "llama_server": server and str(server),
         "findings": [asdict(finding) for finding in findings],
     }
 
 
-def show_doctor(rig: Rig, engine: Engine | None, server: Path | None, findings: Sequence[Finding]) -> None:
+def show_doctor(rig: Rig, bindings: Bindings | None, server: Path | None, findings: Sequence[Finding]) -> None:
     cards = Counter(gpu.card.name for gpu in rig.gpus)
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold")
     facts.add_column(overflow="fold")
     facts.add_row("GPUs", plain(", ".join(f"{count}×{name}" for name, count in cards.items()) or "none"))
     facts.add_row("Host", host_line(rig.host))
-    facts.add_row("Engine", plain(f"llama-cpp-python {engine.version}") if engine else "not installed")
+    facts.add_row("Engine", plain(f"llama-cpp-python {bindings.version}") if bindings else "not installed")
     facts.add_row("Server", plain(server or "no llama-server"))
     out = console()
     print_trimmed(out, facts)

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from fit.findings import Finding
 from fit.units import show_size
-from gguf_tools.kinds import Kind, describe
+from gguf_tools.kinds import FileKind, describe
 from rigfit.views.console import console, plain, print_trimmed
 from rigfit.views.findings import findings_list
 
@@ -29,7 +29,7 @@ def show_summary(facts: Facts, findings: Sequence[Finding]) -> None:
     print_trimmed(out, grid)
     if facts["tensors"]:
         out.print("", _shares("Type", facts["types"], facts["bytes"]))
-    if facts["kind"] == Kind.MODEL:
+    if facts["kind"] == FileKind.MODEL:
         out.print("", _shares("Role", facts["roles"], facts["bytes"]))
     if findings:
         out.print("", findings_list(findings))
@@ -53,8 +53,8 @@ def show_tensors(facts: Facts) -> None:
 
 
 def _about_file(facts: Facts) -> Iterator[tuple[str, str]]:
-    if facts["kind"] != Kind.MODEL:
-        yield "Kind", describe(Kind(facts["kind"]))
+    if facts["kind"] != FileKind.MODEL:
+        yield "FileKind", describe(FileKind(facts["kind"]))
     shards = f", {len(facts['shards'])} shards" if len(facts["shards"]) > 1 else ""
     yield "Format", f"GGUF v{facts['gguf_version']}{', big-endian' if facts['big_endian'] else ''}{shards}"
     if facts["architecture"]:

@@ -12,7 +12,7 @@ from rich.text import Text
 from fit.findings import Severity
 from fit.hardware.rig import HOST
 from fit.llamacpp.overrides import rule_effects
-from fit.memory.breakdown import DeviceUse
+from fit.memory.breakdown import DeviceMemory
 from fit.plan import Plan
 from fit.units import GIB, MIB, show_size
 from gguf_tools.model import Role
@@ -87,14 +87,14 @@ def _headline(plan: Plan) -> Iterator[RenderableType]:
     yield Text.assemble((plain(model.name), "bold"), plain(f"  {model.architecture}, {show_size(model.size)}"))
     verdict = ("Fits", "bold green") if plan.fits else ("Does not fit", "bold red")
     basis = "counted by the engine" if plan.verified else "estimated"
-    slots = f" × {settings.sequences}" if settings.streams > 1 else ""
+    slots = f" × {settings.n_parallel}" if settings.streams > 1 else ""
     cache = "/".join(dict.fromkeys((settings.cache_k, settings.cache_v)))
     yield Text.assemble(
-        verdict, f" ({basis}): context {settings.sequence_cells}{slots}, {cache} cache, ubatch {settings.ubatch}"
+        verdict, f" ({basis}): context {settings.n_ctx_seq}{slots}, {cache} cache, ubatch {settings.ubatch}"
     )
 
 
-def _sizes(use: DeviceUse) -> tuple[int, ...]:
+def _sizes(use: DeviceMemory) -> tuple[int, ...]:
     held = use.weights_bytes - use.paged_bytes
     return held, use.cache_bytes, use.compute_bytes, use.extra_bytes, use.allowance_bytes, use.spare_bytes
 
@@ -117,7 +117,7 @@ def _memory(plan: Plan, out: Console) -> Iterator[RenderableType]:
     yield Text("  ").join(Text.assemble((glyphs[glyph], style), f" {name}") for name, glyphs, style in _PARTS)
 
 
-def _bar(use: DeviceUse, width: int, glyph: int) -> Text:
+def _bar(use: DeviceMemory, width: int, glyph: int) -> Text:
     total = max(1, sum(_sizes(use)))
     edges = pairwise(round(width * running / total) for running in (0, *accumulate(_sizes(use))))
     return Text.assemble(
@@ -134,11 +134,11 @@ def _placement(plan: Plan) -> Iterator[RenderableType]:
     yield grid
 
 
-def _contents(plan: Plan, use: DeviceUse) -> Iterator[str]:
+def _contents(plan: Plan, use: DeviceMemory) -> Iterator[str]:
     model, placement = plan.job.model, plan.launch.placement
-    if layers := [index for index, slot in enumerate(placement.slots[:-1]) if slot == use.name]:
+    if layers := [index for index, slot in enumerate(placement.layer_devices[:-1]) if slot == use.name]:
         yield f"layers {layers[0]}-{layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}"
-    if placement.slots[-1] == use.name:
+    if placement.layer_devices[-1] == use.name:
         yield "output"
     here, elsewhere = Counter[Role](), set()
     for tensor in model.tensors:

@@ -25,7 +25,7 @@ def _summary(preset: Preset) -> dict[str, object]:
         "name": preset.name,
         "path": str(preset.path),
         "model": preset.model.source,
-        "context": preset.launch.settings.sequence_cells,
+        "context": preset.launch.settings.n_ctx_seq,
         "gpus": [preset.rig.gpu(name).card.name for name in preset.launch.placement.devices],
         "sampling": dict(preset.sampling),
         "extra_flags": list(preset.launch.extra_args),
@@ -54,7 +54,7 @@ def show_listing(folder: Path, presets: Mapping[str, Preset | str]) -> None:
     table.add_column("Context", justify="right")
     for name, preset in presets.items():
         if isinstance(preset, Preset):
-            context = f"{preset.launch.settings.sequence_cells:,}"
+            context = f"{preset.launch.settings.n_ctx_seq:,}"
             table.add_row(name, plain(preset.model.name), plain(_cards(preset)), context)
         else:
             table.add_row(name, Text("cannot be read", style="red"))

@@ -57,7 +57,7 @@ def loading(plan: Plan, *, show_bar: bool) -> Iterator[Callable[[float], None]]:
         task = progress.add_task("", total=1)
         yield lambda share: progress.update(task, completed=share)
     weights = ", ".join(f"{use.name} {show_size(use.weights_bytes)}" for use in plan.devices)
-    context = plan.launch.settings.sequence_cells
+    context = plan.launch.settings.n_ctx_seq
     note(f"Loaded {plan.job.model.name} in {time.monotonic() - started:.1f} s. Context {context}. Weights: {weights}.")
 
 

@@ -27,7 +27,7 @@ def _memory(plan: Plan) -> str:
         f"{show_size(use.needed_bytes - use.allowance_bytes)} {'in RAM' if use.name == HOST else 'on ' + use.name}"
         for use in plan.devices
     ]
-    return f"{', '.join(used)}; context {plan.launch.settings.sequence_cells:,}"
+    return f"{', '.join(used)}; context {plan.launch.settings.n_ctx_seq:,}"
 
 
 def show_start(plan: Plan, service: Service) -> None:

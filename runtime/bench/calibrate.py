@@ -5,7 +5,7 @@ import math
 from fit.findings import Finding, warning
 from fit.hardware.rig import Calibration
 from fit.plan import Plan
-from runtime.bench.workload import Measurement, Workload, predicted
+from runtime.bench.workload import BenchWork, Measurement, predicted
 from runtime.rigs.calibration import GREATEST_RATIO, LEAST_RATIO
 
 SHORTFALL = 0.6  # of the prediction: below the range that the speed model gives for a known card
@@ -20,7 +20,7 @@ _GPU_CAUSES = (
 )
 
 
-def shortfalls(plan: Plan, work: Workload, measured: Measurement) -> list[Finding]:
+def shortfalls(plan: Plan, work: BenchWork, measured: Measurement) -> list[Finding]:
     """The uncalibrated model is asked too, so that calibrating on a faulty rig does not hide the fault."""
     findings = []
     speeds = (predicted(plan, work), predicted(plan, work, calibrated=False))
@@ -54,7 +54,7 @@ def why_not_calibrate(plan: Plan) -> str | None:
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def calibrated(plan: Plan, work: Workload, measured: Measurement) -> Calibration:
+def calibrated(plan: Plan, work: BenchWork, measured: Measurement) -> Calibration:
     """Return the rig's calibration, corrected so that it would have predicted this measurement."""
     speed, old = predicted(plan, work), plan.job.rig.calibration or Calibration()
     cpu_decode, gpu_decode = _corrections(speed.decode_tps / measured.decode_tps, speed.cpu_share_decode)

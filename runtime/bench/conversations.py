@@ -34,7 +34,7 @@ def replay(plan: Plan, conversations: int, save: Save = "lazy") -> ReplayResult:
     """Load the model, and give each conversation its turns, in a new order every round. All share a system prompt."""
     if conversations < 1:
         raise InputError(f"--conversations takes numbers from 1, not {conversations}.")
-    context = plan.launch.settings.sequence_cells
+    context = plan.launch.settings.n_ctx_seq
     length = min(_MOST_MESSAGE_TOKENS, context // (TURNS + 2) - _REPLY_TOKENS - _MARKUP_TOKENS)
     if length < _LEAST_MESSAGE_TOKENS:
         raise InputError(f"A context of {context} is too short to replay conversations. Use --ctx 512 or more.")

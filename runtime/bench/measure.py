@@ -10,7 +10,7 @@ import psutil
 
 from fit.plan import Plan
 from gguf_tools.errors import EngineError
-from runtime.bench.workload import Measurement, Workload, filled, long_enough, steady_rate
+from runtime.bench.workload import BenchWork, Measurement, filled, long_enough, steady_rate
 from runtime.rigs.rpc import require_workers
 from runtime.serve.child import Child
 from runtime.serve.endpoint import Endpoint
@@ -19,10 +19,10 @@ from runtime.serve.server import client_for, explained, some_tokens, started
 
 RESULT_MARK = "rigfit-measurement "
 
-Result = tuple[Workload, Measurement]  # the work as it was done, and its speed
+Result = tuple[BenchWork, Measurement]  # the work as it was done, and its speed
 
 
-def measure(plan: Plan, program: Path | None, work: Workload, deadline: float | None = None) -> Result:
+def measure(plan: Plan, program: Path | None, work: BenchWork, deadline: float | None = None) -> Result:
     """Raise TimeoutError if `time.monotonic()` passes the deadline first."""
     return _on_llama_server(plan, program, work, deadline) if program else _on_python(plan, work, deadline)
 
@@ -33,7 +33,7 @@ def _left(deadline: float | None) -> float | None:
     return deadline and max(0.001, deadline - time.monotonic())
 
 
-def _on_python(plan: Plan, work: Workload, deadline: float | None) -> Result:
+def _on_python(plan: Plan, work: BenchWork, deadline: float | None) -> Result:
     require_workers(plan.job.rig, plan.launch.placement)
     lines: list[str] = []
     with Child(python_invocation("runtime.bench.worker", plan, dataclasses.asdict(work)), lines.append) as child:
@@ -43,10 +43,10 @@ def _on_python(plan: Plan, work: Workload, deadline: float | None) -> Result:
         if not results:
             raise child.failure()
     done, speeds = json.loads(results[0])
-    return Workload(**done), Measurement(**speeds)
+    return BenchWork(**done), Measurement(**speeds)
 
 
-def _on_llama_server(plan: Plan, program: Path, work: Workload, deadline: float | None) -> Result:
+def _on_llama_server(plan: Plan, program: Path, work: BenchWork, deadline: float | None) -> Result:
     # A preset's extra flags may cap a reply or turn prompt reuse off, and none bears on speed.
     plan = dataclasses.replace(plan, launch=dataclasses.replace(plan.launch, extra_args=()))
     service = Service(program, Endpoint().claimed())
@@ -54,7 +54,7 @@ def _on_llama_server(plan: Plan, program: Path, work: Workload, deadline: float 
         return _time_server(service.endpoint, some_tokens(plan, work.depth + work.prompt), work, deadline)
 
 
-def _time_server(endpoint: Endpoint, tokens: list[int], work: Workload, deadline: float | None) -> Result:
+def _time_server(endpoint: Endpoint, tokens: list[int], work: BenchWork, deadline: float | None) -> Result:
     """Read llama-server's own timings, which come with each token."""
     common = {"cache_prompt": True, "id_slot": 0, "seed": 0, "ignore_eos": True}
     seconds: dict[int, float] = {}

@@ -13,7 +13,7 @@ from runtime.bench.calibrate import calibrated, crowded, shortfalls, why_not_cal
 from runtime.bench.conversations import ReplayResult
 from runtime.bench.measure import cpu_seconds_of_others, measure
 from runtime.bench.tune import Trial
-from runtime.bench.workload import Measurement, Workload, predicted
+from runtime.bench.workload import BenchWork, Measurement, predicted
 from runtime.rigs.calibration import store_calibration
 
 
@@ -21,7 +21,7 @@ from runtime.rigs.calibration import store_calibration
 class Report:
     plan: Plan
     engine: str
-    work: Workload
+    work: BenchWork
     measured: Measurement
     predicted: Speed
     findings: tuple[Finding, ...] = ()
@@ -37,7 +37,7 @@ class Report:
             "model": self.plan.job.model.source,
             "engine": self.engine,
             "argv": self.plan.argv,
-            "context": self.plan.launch.settings.sequence_cells,
+            "context": self.plan.launch.settings.n_ctx_seq,
             "depth": self.work.depth,
             "prompt_tokens": self.work.prompt,
             "measured": dataclasses.asdict(self.measured),
@@ -59,7 +59,7 @@ class Report:
         }
 
 
-def benchmark(plan: Plan, program: Path | None, work: Workload, *, calibrate: bool) -> Report:
+def benchmark(plan: Plan, program: Path | None, work: BenchWork, *, calibrate: bool) -> Report:
     """Measure the plan, and store a calibration if it is asked for and would be true of the rig."""
     start, others = time.monotonic(), cpu_seconds_of_others()
     work, measured = measure(plan, program, work)

@@ -10,12 +10,12 @@ from fit.hardware.numa import choose_numa, reach
 from fit.hardware.rig import HOST
 from fit.launch import NumaPolicy
 from fit.plan import Plan
-from fit.speed.workload import turn_for
+from fit.speed.workload import workload_for
 from fit.units import MIB, show_size
 from gguf_tools.errors import EngineError, InputError
 from gguf_tools.model import Role
 from runtime.bench.measure import measure
-from runtime.bench.workload import Measurement, Workload
+from runtime.bench.workload import BenchWork, Measurement
 from runtime.planning import assess_launch, plan_job
 from runtime.rigs.detect.host import usable_cores
 
@@ -73,7 +73,7 @@ def _ubatches(plan: Plan) -> Iterator[Change]:
     settings = plan.launch.settings
     if plan.job.request.ubatch is None:
         sizes = (max(LEAST_UBATCH, settings.ubatch_tokens * 2), settings.ubatch_tokens // 2)
-        yield from (Change(ubatch=size) for size in sizes if LEAST_UBATCH <= size < settings.sequence_cells // 2)
+        yield from (Change(ubatch=size) for size in sizes if LEAST_UBATCH <= size < settings.n_ctx_seq // 2)
 
 
 def _expert_caches(plan: Plan) -> Iterator[Change]:
@@ -81,7 +81,7 @@ def _expert_caches(plan: Plan) -> Iterator[Change]:
     experts = [tensor for tensor in plan.job.model.tensors if tensor.role is Role.EXPERT]
     on_cards = sum(tensor.size for tensor in experts if placement.device_of(tensor) != HOST)
     in_ram = sum(tensor.size for tensor in experts) - on_cards
-    if plan.job.request.moe_cache is None and placement.devices and in_ram and plan.job.target.knows("--moe-cache-mib"):
+    if plan.job.request.moe_cache is None and placement.devices and in_ram and plan.job.engine.has_expert_cache:
         room = size + on_cards + sum(device.spare_bytes for device in plan.devices[:-1])
         sizes = dict.fromkeys(int(room * share) // MIB * MIB for share in (0, 0.8, 0.4))
         yield from (Change(moe_cache=other) for other in sizes if other != size)
@@ -104,7 +104,7 @@ def changed(plan: Plan, change: Change) -> Plan:
     if change.ubatch or change.moe_cache is not None:  # these move weights too
         request = replace(
             job.request,
-            context=launch.settings.sequence_cells,
+            context=launch.settings.n_ctx_seq,
             ubatch=change.ubatch or launch.settings.ubatch,
             moe_cache=launch.settings.moe_cache if change.moe_cache is None else change.moe_cache,
         )
@@ -123,12 +123,12 @@ def changed(plan: Plan, change: Change) -> Plan:
 
 
 def tune(
-    first: Trial, program: Path | None, work: Workload, deadline: float, on_start: Callable[[Change], None]
+    first: Trial, program: Path | None, work: BenchWork, deadline: float, on_start: Callable[[Change], None]
 ) -> tuple[list[Trial], Trial]:
     """Return every trial, and the best. `first` is the plan, as measured. `deadline` is by `time.monotonic()`."""
     assert first.plan is not None
     plan, trials, best = first.plan, [first], first
-    turn = turn_for(plan.job.request.goal, plan.launch.settings.sequence_cells)
+    turn = workload_for(plan.job.request.goal, plan.launch.settings.n_ctx_seq)
 
     def seconds(trial: Trial) -> float:
         speed = trial.measured
@@ -143,7 +143,7 @@ def tune(
     return trials, best
 
 
-def _try(plan: Plan, change: Change, program: Path | None, work: Workload, deadline: float) -> Trial:
+def _try(plan: Plan, change: Change, program: Path | None, work: BenchWork, deadline: float) -> Trial:
     if time.monotonic() >= deadline:
         return Trial(change, problem="out of time")
     if change.ubatch and min(change.ubatch, plan.launch.settings.ubatch_tokens) >= work.prompt:

@@ -8,13 +8,13 @@ import time
 from fit.plan import Plan
 from gguf_tools.errors import RigfitError
 from runtime.bench.measure import RESULT_MARK
-from runtime.bench.workload import Measurement, Workload, filled, long_enough, steady_rate
+from runtime.bench.workload import BenchWork, Measurement, filled, long_enough, steady_rate
 from runtime.python_engine.load import load_llama
 from runtime.serve.engines import receive_order
 from runtime.serve.server import some_tokens
 
 
-def time_llama(plan: Plan, work: Workload) -> tuple[Workload, Measurement]:
+def time_llama(plan: Plan, work: BenchWork) -> tuple[BenchWork, Measurement]:
     tokens = some_tokens(plan, work.depth + work.prompt)
     llama = load_llama(plan, seed=0)
     # Taking a token makes a GPU finish its queued work, which evaluating alone does not.
@@ -30,7 +30,7 @@ def time_llama(plan: Plan, work: Workload) -> tuple[Workload, Measurement]:
 
 def main() -> None:
     plan, order = receive_order()
-    result = [dataclasses.asdict(part) for part in time_llama(plan, Workload(**order))]
+    result = [dataclasses.asdict(part) for part in time_llama(plan, BenchWork(**order))]
     sys.stdout.write(f"{RESULT_MARK}{json.dumps(result)}\n")
 
 

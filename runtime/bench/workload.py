@@ -21,7 +21,7 @@ _SPARE_CELLS = 4  # llama-server stops a reply just short of a full context
 
 
 @dataclass(frozen=True)
-class Workload:
+class BenchWork:
     depth: int  # tokens put in the context first, untimed
     prompt: int
     reply: int  # at most: see `long_enough`
@@ -34,20 +34,20 @@ class Measurement:
     prefill_tps: float
 
 
-def workload_for(plan: Plan, depth: int | None = None, *, ubatches: int = 1, fill_s: float = FILL_SECONDS) -> Workload:
+def workload_for(plan: Plan, depth: int | None = None, *, ubatches: int = 1, fill_s: float = FILL_SECONDS) -> BenchWork:
     """Without a `depth`, go as deep as the plan's prediction, or as deep as `fill_s` allows."""
     settings = plan.launch.settings
-    room = min(settings.sequence_cells, plan.job.model.context_length or settings.sequence_cells) - _SPARE_CELLS
+    room = min(settings.n_ctx_seq, plan.job.model.context_length or settings.n_ctx_seq) - _SPARE_CELLS
     reply = min(MOST_REPLY_TOKENS, room // 4)
     prompt = min(max(FEWEST_PROMPT_TOKENS, ubatches * settings.ubatch_tokens), room // 2)
     deepest = room - prompt - reply
     if depth is not None and depth > room + _SPARE_CELLS:
         raise InputError(f"--depth {depth} is beyond the planned context of {room + _SPARE_CELLS}. Raise --ctx.")
     wanted = plan.speed.depth if depth is None else depth
-    return Workload(min(max(wanted, WARM_UP_TOKENS), deepest), prompt, reply, fill_s if depth is None else None)
+    return BenchWork(min(max(wanted, WARM_UP_TOKENS), deepest), prompt, reply, fill_s if depth is None else None)
 
 
-def filled(work: Workload, compute: Callable[[int, int], object]) -> Workload:
+def filled(work: BenchWork, compute: Callable[[int, int], object]) -> BenchWork:
     """Fill the context through `compute(first, last)`, and return the workload that is then to be timed.
 
     It goes by the clock and not by the prediction, which on a faulty rig is many times too fast.
@@ -63,10 +63,10 @@ def filled(work: Workload, compute: Callable[[int, int], object]) -> Workload:
         compute(depth, depth + step)
         depth, rate = depth + step, max(rate, step / max(time.monotonic() - start, 1e-9))
     bearable = max(FEWEST_PROMPT_TOKENS, int(rate * PROMPT_PATIENCE * work.fill_s)) if rate else work.prompt
-    return Workload(depth, min(work.prompt, bearable), work.reply)
+    return BenchWork(depth, min(work.prompt, bearable), work.reply)
 
 
-def predicted(plan: Plan, work: Workload, *, calibrated: bool = True) -> Speed:
+def predicted(plan: Plan, work: BenchWork, *, calibrated: bool = True) -> Speed:
     """Return what the speed model says of this very workload: its prompt, and its reply after that prompt."""
     job = plan.job
     rig = job.rig if calibrated else replace(job.rig, calibration=None)

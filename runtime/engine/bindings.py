@@ -10,7 +10,7 @@ TESTED_VERSIONS = ("0.3.38",)
 
 
 @dataclass(frozen=True)
-class Engine:
+class Bindings:
     version: str
     library_folder: Path
 
@@ -19,7 +19,7 @@ class Engine:
         return self.version in TESTED_VERSIONS
 
 
-def find_engine() -> Engine | None:
+def find_bindings() -> Bindings | None:
     try:
         spec = importlib.util.find_spec("llama_cpp")
     except (ImportError, ValueError):
@@ -30,4 +30,4 @@ def find_engine() -> Engine | None:
     version = re.search(r'__version__ = "([^"]+)"', init.read_text(encoding="utf-8", errors="replace"))
     # The bindings honour this variable too (llama_cpp/llama_cpp.py).
     folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or init.parent / "lib")
-    return Engine(version[1] if version else "unknown", folder)
+    return Bindings(version[1] if version else "unknown", folder)

@@ -14,7 +14,6 @@ from fit.hardware.rig import Family, Gpu, Rig
 from fit.job import Job
 from fit.launch import Launch
 from runtime.engine.bindings import TESTED_VERSIONS
-from runtime.engine.llama_server import ServerTarget
 
 if TYPE_CHECKING:
     from runtime.engine.listing import Listing
@@ -122,15 +121,15 @@ def _listing(server: str | None, environment: frozenset[tuple[str, str]]) -> "Li
 
 def build_findings(job: Job, launch: Launch) -> tuple[Finding, ...]:
     """Check this machine's build against the planned cards. For a described rig, say what its build will need."""
-    rig, target = job.rig, job.target
+    rig, engine = job.rig, job.engine
     gpus = [rig.gpu(name) for name in launch.placement.devices]
     if not gpus:
         return ()
-    if rig.detected and (target.python or isinstance(target, ServerTarget)):
-        listing = _listing(target.program if isinstance(target, ServerTarget) else None, frozenset(os.environ.items()))
+    if rig.detected and (engine.python or engine.program):
+        listing = _listing(engine.program, frozenset(os.environ.items()))
         return listing_findings(listing, rig, gpus) if listing else ()
     capabilities = _capabilities(gpus)
     if note := _pascal_note(min(capabilities, default=None), capabilities):
-        command = _build_command(PYTHON_ENGINE if target.python else "llama-server", _options(rig))
+        command = _build_command(PYTHON_ENGINE if engine.python else "llama-server", _options(rig))
         return (Finding("needs-cuda-12", note.strip(), command),)
     return ()

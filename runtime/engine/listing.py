@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fit.units import MIB
 from gguf_tools.errors import EngineError
-from runtime.engine.bindings import find_engine
+from runtime.engine.bindings import find_bindings
 from runtime.engine.llama_server import TIMEOUT_S, ask_server
 
 MANAGED_MEMORY = "GGML_CUDA_ENABLE_UNIFIED_MEMORY"
@@ -48,10 +48,10 @@ def _environment() -> dict[str, str]:
 
 
 def engine_listing() -> Listing | None:
-    engine, program = find_engine(), "llama-cpp-python"
-    if engine is None:
+    bindings, program = find_bindings(), "llama-cpp-python"
+    if bindings is None:
         return None
-    command = [sys.executable, "-S", "-P", "-m", "runtime.engine.probe", str(engine.library_folder)]
+    command = [sys.executable, "-S", "-P", "-m", "runtime.engine.probe", str(bindings.library_folder)]
     env = _environment() | {"PYTHONPATH": str(Path(__file__).parents[2])}
     try:
         run = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_S)

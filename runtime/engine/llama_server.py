@@ -6,20 +6,14 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
-from fit.job import Target
+from fit.llamacpp.engine import Engine
 from gguf_tools.errors import EngineError, InputError
 
 TIMEOUT_S = 60  # starting CUDA on eight cards without persistence mode takes tens of seconds
 _FLAG = r"--?[A-Za-z][\w.-]*"
 _FLAGS_OF_LINE = re.compile(rf"^ {{0,4}}({_FLAG}(?:, *{_FLAG})*).*", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class ServerTarget(Target):
-    program: str = ""
 
 
 def find_llama_server(path: str | None) -> Path | None:
@@ -63,18 +57,18 @@ def flags_in(help_text: str) -> frozenset[str]:
     return frozenset(flag for match in lines for flag in re.findall(_FLAG, match[1]))
 
 
-def read_target(server: Path | None) -> Target:
+def read_engine(server: Path | None) -> Engine:
     if server is None:
-        return Target()
+        return Engine()
     status = server.stat()
     return _read(server, status.st_size, status.st_mtime_ns)
 
 
 @functools.cache  # in this process only: the flags live in libraries that a rebuild changes without touching the file
-def _read(server: Path, *identity: int) -> Target:
+def _read(server: Path, *identity: int) -> Engine:
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "-1"}  # or it spends seconds on starting each card
     flags = flags_in(ask_server(server, "--help", env))
     if not {"--ctx-size", "--port"} <= flags:
         raise InputError(f"{server} is not a llama-server: its --help has no --ctx-size and --port.")
     version = re.search(r"^version: (.+)", ask_server(server, "--version", env), re.MULTILINE)
-    return ServerTarget(flags=flags, version=version[1].strip() if version else "", program=str(server))
+    return Engine(flags=flags, version=version[1].strip() if version else "", program=str(server))

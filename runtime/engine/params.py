@@ -60,7 +60,7 @@ def _context(settings: Settings, outputs: int) -> dict[str, object]:
         "n_ctx": settings.context,
         "n_batch": settings.batch,
         "n_ubatch": settings.ubatch,
-        "n_seq_max": settings.sequences,
+        "n_seq_max": settings.n_parallel,
         "n_rs_seq": settings.rollback_tokens,
         "n_outputs_max": outputs,
         "flash_attn_type": _FLASH_ATTENTION[settings.flash_attention],

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from gguf_tools.assemble import Files, Part
+from gguf_tools.assemble import Files, ModelFile
 from gguf_tools.errors import InputError
 from gguf_tools.header import Header, read_header
 from gguf_tools.local import read_local
@@ -32,7 +32,7 @@ def read_remote(source: str, *, projectors: bool = False) -> Files:
             raise
         return read_local(source, first)
     lead = next(iter(fetched.values()))[0]
-    parts = tuple(Part(_pinned(at, lead.commit), header, stamp.size) for at, (stamp, header) in fetched.items())
+    parts = tuple(ModelFile(_pinned(at, lead.commit), header, stamp.size) for at, (stamp, header) in fetched.items())
     paths = [_local_path(part.location, lead.version) for part in parts]
     if all(path.exists() for path in paths):
         return read_local(source, paths[0])

@@ -10,7 +10,7 @@ from fit.findings import Finding, warning
 from fit.units import show_size
 from gguf_tools.assemble import Files
 from gguf_tools.errors import InputError
-from gguf_tools.kinds import Kind, require_loadable
+from gguf_tools.kinds import FileKind, require_loadable
 from gguf_tools.local import expand, models_in, read_local
 from gguf_tools.model import Model, Origin
 from gguf_tools.types import known_types
@@ -22,8 +22,8 @@ _ENGINE_LIMITS = {"block_count": 512, "expert_count": 1024}  # src/llama-hparams
 
 def open_model(source: str, kind: Literal["model", "projector", "adapter"] = "model") -> Model:
     """Read the headers, and refuse what llama.cpp could not load as that kind."""
-    files = read_files(source, Kind(kind))
-    require_loadable(files, Kind(kind))
+    files = read_files(source, FileKind(kind))
+    require_loadable(files, FileKind(kind))
     if _is_cut_off(files):
         short = next(shard for shard in files.model.shards if shard.missing)
         raise InputError(
@@ -41,7 +41,7 @@ def _is_cut_off(files: Files) -> bool:
     return not any(part.unfinished for part in files.parts) and time.time() - written > _STALLED_S
 
 
-def read_files(source: str, kind: Kind = Kind.MODEL) -> Files:
+def read_files(source: str, kind: FileKind = FileKind.MODEL) -> Files:
     """Read any valid GGUF. `kind` only chooses among the files of a folder or a repository."""
     if _is_example(source):
         from gguf_tools.examples import read_example
@@ -50,10 +50,10 @@ def read_files(source: str, kind: Kind = Kind.MODEL) -> Files:
     if _REMOTE.match(source):
         from runtime.models.headers import read_remote
 
-        return read_remote(source.strip(), projectors=kind is Kind.PROJECTOR)
+        return read_remote(source.strip(), projectors=kind is FileKind.PROJECTOR)
     path = expand(source)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
-        found = models_in(path, projectors=kind is Kind.PROJECTOR)
+        found = models_in(path, projectors=kind is FileKind.PROJECTOR)
         if len(found) > 1:
             names = "".join(f"\n  {other.relative_to(path)}" for other in found[:20])
             raise InputError(

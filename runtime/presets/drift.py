@@ -6,8 +6,9 @@ from dataclasses import replace
 from fit.findings import Finding, warning
 from fit.hardware.rig import HOST, Gpu, Rig
 from fit.hardware.rpc import endpoints
-from fit.job import Job, Target
+from fit.job import Job
 from fit.launch import CELL_STEP, Launch
+from fit.llamacpp.engine import Engine
 from fit.placement import Placement, Rule
 from fit.plan import Plan
 from fit.units import round_up, show_size
@@ -119,7 +120,7 @@ def _with_names(launch: Launch, names: Mapping[str, str]) -> Launch:
     placement = replace(
         placement,
         devices=tuple(map(name, placement.devices)),
-        slots=tuple(map(name, placement.slots)),
+        layer_devices=tuple(map(name, placement.layer_devices)),
         rules=tuple(Rule(rule.pattern, name(rule.device)) for rule in placement.rules),
     )
     settings = replace(
@@ -130,8 +131,8 @@ def _with_names(launch: Launch, names: Mapping[str, str]) -> Launch:
     return replace(launch, placement=placement, settings=settings)
 
 
-def engine_changes(preset: Preset, target: Target) -> list[str]:
-    now = engine_versions(target)
+def engine_changes(preset: Preset, engine: Engine) -> list[str]:
+    now = engine_versions(engine)
     return [
         f"{name} was {version}, and is now {now[name]}."
         for name, version in preset.engines.items()
@@ -144,8 +145,8 @@ def unmet_request(preset: Preset) -> list[Finding]:
     asked, settings = preset.request, preset.launch.settings
     context = round_up(asked.context, CELL_STEP) if isinstance(asked.context, int) else None
     pairs = {
-        "context": (context, settings.sequence_cells),
-        "parallel": (asked.parallel, settings.sequences),
+        "context": (context, settings.n_ctx_seq),
+        "parallel": (asked.parallel, settings.n_parallel),
         "cache_type": (asked.cache_type, settings.cache_k),
         "ubatch": (asked.ubatch, settings.ubatch),
         "threads": (asked.threads, settings.threads),
@@ -156,7 +157,7 @@ def unmet_request(preset: Preset) -> list[Finding]:
 
 
 def missing_features(launch: Launch, job: Job) -> list[str]:
-    if launch.settings.moe_cache and not job.target.knows("--moe-cache-mib"):
+    if launch.settings.moe_cache and not job.engine.has_expert_cache:
         return ["This llama-server has no expert cache (--moe-cache-mib), which the preset uses."]
     return []
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fit.hardware.rig import Rig
-from fit.job import Target
 from fit.launch import Launch
-from fit.memory.breakdown import DeviceUse
+from fit.llamacpp.engine import Engine
+from fit.memory.breakdown import DeviceMemory
 from fit.plan import Plan
 from fit.request import Request
 from fit.speed.prediction import Speed
 from gguf_tools.model import Model
-from runtime.engine.bindings import find_engine
+from runtime.engine.bindings import find_bindings
 
 FORMAT = 1
 
@@ -34,7 +34,7 @@ class ModelIdentity:
 class Outcome:
     """What the plan came to when it was saved. It stands in when the model is not at hand."""
 
-    devices: tuple[DeviceUse, ...]
+    devices: tuple[DeviceMemory, ...]
     speed: Speed
     verified: bool
     conversations_in_ram: int
@@ -79,9 +79,9 @@ def anchored_request(request: Request, folder: Path) -> Request:
     )
 
 
-def engine_versions(target: Target) -> dict[str, str]:
-    engine = find_engine()
-    versions = {"llama-cpp-python": engine.version if engine else "", "llama-server": target.version}
+def engine_versions(engine: Engine) -> dict[str, str]:
+    bindings = find_bindings()
+    versions = {"llama-cpp-python": bindings.version if bindings else "", "llama-server": engine.version}
     return {name: version for name, version in versions.items() if version}
 
 
@@ -98,6 +98,6 @@ def preset_of(name: str, plan: Plan, sampling: Mapping[str, float | int] | None 
         request=anchored_request(job.request, here),
         launch=plan.launch,
         outcome=Outcome(plan.devices, plan.speed, plan.verified, plan.conversations_in_ram),
-        engines=engine_versions(job.target),
+        engines=engine_versions(job.engine),
         sampling=dict(sampling or {}),
     )

@@ -8,7 +8,7 @@ from typing import Any
 from fit.hardware.rig import HOST
 from fit.launch import Launch, NumaPolicy, Settings
 from fit.llamacpp.patterns import portable_pattern
-from fit.memory.breakdown import Cost, DeviceUse
+from fit.memory.breakdown import DeviceMemory, ExtraMemory
 from fit.placement import Placement, Rule
 from fit.request import Request
 from fit.speed.prediction import Speed
@@ -73,11 +73,11 @@ def _placement(table: PlacementTable, cards: list[str], origin: Source) -> Place
         if len(set(devices)) != len(devices) or len(devices) != len(table.layers):
             raise InputError("`devices` names each card once, and `layers` has a count for each.")
     counts = zip((HOST, *devices), (table.host_layers, *table.layers), strict=True)
-    slots = tuple(device for device, count in counts for _ in range(count))
-    if not slots:
+    layer_devices = tuple(device for device, count in counts for _ in range(count))
+    if not layer_devices:
         raise origin.error(("placement",), "no layers are placed.")
     with _at(origin, "placement", "rules"):
-        return Placement(tuple(devices), slots, tuple(_rule(text, [HOST, *devices]) for text in table.rules))
+        return Placement(tuple(devices), layer_devices, tuple(_rule(text, [HOST, *devices]) for text in table.rules))
 
 
 def _rule(text: str, devices: list[str]) -> Rule:
@@ -92,16 +92,16 @@ def _settings(table: SettingsTable, cards: list[str], origin: Source) -> Setting
     for key in ("draft_device", "projector_device"):
         with _at(origin, "settings", key):
             values[key] = values[key] and _device(values[key], [HOST, *cards])
-    if table.context < table.sequences:
+    if table.context < table.n_parallel:
         raise origin.error(("settings", "context"), "this is for all sequences together, and is too small for them.")
     return Settings(**values)
 
 
 def _outcome(table: OutcomeTable) -> Outcome:
     devices = tuple(
-        DeviceUse(
+        DeviceMemory(
             *(use.name, use.description, use.free, use.weights, use.cache, use.compute, use.allowance),
-            extras=tuple(Cost(name, size) for name, size in use.other.items()),
+            extras=tuple(ExtraMemory(name, size) for name, size in use.other.items()),
             paged_bytes=use.paged,
         )
         for use in table.devices

@@ -8,8 +8,9 @@ from fit.check.refusals import refuse_cache
 from fit.findings import Finding, warning
 from fit.hardware.rig import Rig
 from fit.hardware.rpc import endpoints
-from fit.job import Job, Target
+from fit.job import Job
 from fit.launch import Launch
+from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place
 from fit.llamacpp.patterns import require_quick
 from fit.plan import Plan
@@ -25,7 +26,7 @@ from runtime.rigs.calibration import stored_calibration
 
 def plan_from_preset(
     preset: Preset,
-    target: Target,
+    engine: Engine,
     *,
     rig: Rig | None = None,
     request: Request | None = None,
@@ -40,7 +41,7 @@ def plan_from_preset(
     keeps_memory = replace(request, threads=preset.request.threads, verify=preset.request.verify) == preset.request
     if rig is None:
         _require_consent(preset)
-    job = _job(preset, rig or drift.this_machine(preset.rig, preset.launch.placement, llama_server), request, target)
+    job = _job(preset, rig or drift.this_machine(preset.rig, preset.launch.placement, llama_server), request, engine)
     changes = drift.model_changes(preset, job.model) + ([] if rig else drift.card_changes(preset, job.rig))
     if replan:
         return _planned_again(preset, job if rig or changes else _as_described(preset, job), changes)
@@ -48,16 +49,16 @@ def plan_from_preset(
         raise _no_longer_holds(preset, changes)
     if rig or not keeps_memory:
         settings = preset.launch.settings
-        job = replace(job, request=replace(request, context=request.context or settings.sequence_cells))
+        job = replace(job, request=replace(request, context=request.context or settings.n_ctx_seq))
         return _planned_again(preset, job if rig else _as_described(preset, job), [])
     return _held(preset, _as_described(preset, job))
 
 
-def saved_plan(preset: Preset, target: Target) -> Plan:
+def saved_plan(preset: Preset, engine: Engine) -> Plan:
     """Return the plan for the preset's own rig, whether or not that rig or the model is here."""
     rig = replace(preset.rig, calibration=stored_calibration(preset.rig))
     try:
-        job = _job(preset, rig, preset.request, target)
+        job = _job(preset, rig, preset.request, engine)
         changes = drift.model_changes(preset, job.model)
     except (RigfitError, OSError) as error:
         changes = [str(error)]
@@ -65,12 +66,12 @@ def saved_plan(preset: Preset, target: Target) -> Plan:
         plan = assess_launch(job, _replayed(preset, preset.launch, job.model))
         return replace(plan, findings=(*drift.unmet_request(preset), *plan.findings))
     finding = warning("model-not-at-hand", changes[0], "The figures shown are those saved with the preset.")
-    return replace(_recorded(preset, _job_without_files(preset, target), preset.launch), findings=(finding,))
+    return replace(_recorded(preset, _job_without_files(preset, engine), preset.launch), findings=(finding,))
 
 
 def handed_over(preset: Preset) -> Plan:
     """Return the plan exactly as the process that wrote `preset` had it a moment ago."""
-    job = prepare_job(preset.model.path, preset.rig, preset.request, Target(python=True))
+    job = prepare_job(preset.model.path, preset.rig, preset.request, Engine(python=True))
     plan = _recorded(preset, job, _replayed(preset, preset.launch, job.model))
     return replace(plan, verified=preset.outcome.verified)
 
@@ -85,9 +86,9 @@ def _require_consent(preset: Preset) -> None:
         )
 
 
-def _job(preset: Preset, rig: Rig, request: Request, target: Target) -> Job:
+def _job(preset: Preset, rig: Rig, request: Request, engine: Engine) -> Job:
     try:
-        return prepare_job(preset.model.source, rig, request, target)
+        return prepare_job(preset.model.source, rig, request, engine)
     except InputError as error:
         if request != preset.request:
             raise
@@ -112,13 +113,13 @@ def _held(preset: Preset, job: Job) -> Plan:
     launch = _replayed(preset, drift.renamed(preset, job.rig), job.model)
     if (threads := job.request.threads) and threads != preset.request.threads:
         launch = replace(launch, settings=replace(launch.settings, threads=threads, batch_threads=threads))
-    engine = drift.engine_changes(preset, job.target)
+    rebuilt = drift.engine_changes(preset, job.engine)
     if missing := drift.missing_features(launch, job):
-        raise _no_longer_holds(preset, engine + missing)
+        raise _no_longer_holds(preset, rebuilt + missing)
     plan = assess_launch(job, launch, preset.outcome.speed.depth)
     if not plan.fits:
-        raise _no_longer_holds(preset, engine + drift.shortfalls(preset, plan))
-    findings = [Finding("engine-changed", f"{change} The preset still fits.") for change in engine]
+        raise _no_longer_holds(preset, rebuilt + drift.shortfalls(preset, plan))
+    findings = [Finding("engine-changed", f"{change} The preset still fits.") for change in rebuilt]
     return replace(plan, findings=(*findings, *drift.unmet_request(preset), *plan.findings))
 
 
@@ -132,15 +133,15 @@ def _no_longer_holds(preset: Preset, changes: list[str]) -> DoesNotFitError:
 
 def _replayed(preset: Preset, launch: Launch, model: Model) -> Launch:
     placement = launch.placement
-    if len(placement.slots) != len(model.layers) + 1:
+    if len(placement.layer_devices) != len(model.layers) + 1:
         raise InputError(
-            f"{preset.path}: the layers in [placement] add up to {len(placement.slots)}, but the model has "
+            f"{preset.path}: the layers in [placement] add up to {len(placement.layer_devices)}, but the model has "
             f"{len(model.layers) + 1}: {len(model.layers)} blocks and the output."
         )
     names = {re.sub(r"\d", "0", tensor.name) for tensor in model.tensors}
     for rule in placement.rules:
         require_quick(rule.pattern, names)
-    placement = place(model, placement.devices, placement.slots, placement.rules)
+    placement = place(model, placement.devices, placement.layer_devices, placement.rules)
     refuse_cache(model, placement, launch.settings)
     return replace(launch, placement=placement)
 
@@ -150,7 +151,7 @@ def _recorded(preset: Preset, job: Job, launch: Launch) -> Plan:
     return Plan(job, launch, outcome.devices, outcome.speed, False, (), outcome.conversations_in_ram)
 
 
-def _job_without_files(preset: Preset, target: Target) -> Job:
+def _job_without_files(preset: Preset, engine: Engine) -> Job:
     def named(path: str, metadata: Mapping[str, object] | None = None) -> Model:
         return Model(path, Origin.LOCAL, path, (), metadata or {}, (), (), 0)
 
@@ -161,7 +162,7 @@ def _job_without_files(preset: Preset, target: Target) -> Job:
         model,
         preset.rig,
         request,
-        target,
+        engine,
         projector=named(request.mmproj) if request.mmproj else None,
         draft=named(request.draft) if request.draft else None,
         adapters=tuple(map(named, request.loras)),

@@ -94,7 +94,7 @@ class SettingsTable(Table):
     context: Annotated[Count, _TOKENS]
     threads: Threads
     batch_threads: Threads
-    sequences: Slots = 1
+    n_parallel: Slots = Field(1, alias="sequences")
     unified_cache: bool = False
     cache_k: CacheType = "f16"
     cache_v: CacheType = "f16"

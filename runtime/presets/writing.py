@@ -8,7 +8,7 @@ import tomli_w
 
 from fit.hardware.rig import HOST
 from fit.launch import Launch
-from fit.memory.breakdown import DeviceUse
+from fit.memory.breakdown import DeviceMemory
 from fit.quantities import exact_size
 from gguf_tools.errors import InputError
 from runtime.presets.preset import FORMAT, Preset
@@ -18,6 +18,7 @@ _HEADER = """\
 # A rigfit preset, for `rigfit run`, `serve` and `bench`. A launch uses [placement] and [settings] as they stand;
 # --replan starts again from [request]. After an edit, `rigfit preset show` says whether it still fits.
 """
+_STORED_AS = {"n_parallel": "sequences"}
 _SIZES = ("moe_cache", "margin", "cache_ram", "prompt_cache")
 _ALWAYS_SHOWN = ("goal", "cache_k", "cache_v", "batch", "ubatch", "flash_attention", "load_mode", "prompt_cache")
 
@@ -57,14 +58,14 @@ def _fields(values: Any) -> dict[str, object]:
             continue
         if dataclasses.is_dataclass(value):
             value = _fields(value)
-        table[field.name] = exact_size(value) if field.name in _SIZES else value
+        table[_STORED_AS.get(field.name, field.name)] = exact_size(value) if field.name in _SIZES else value
     return table
 
 
 def _placement(launch: Launch) -> Mapping[str, object]:
     placement = launch.placement
     return {
-        "host_layers": placement.slots.count(HOST),
+        "host_layers": placement.layer_devices.count(HOST),
         "devices": placement.devices,
         "layers": placement.tensor_split,
         "rules": [f"{rule.pattern}={rule.device}" for rule in placement.rules],
@@ -89,7 +90,7 @@ def _outcome(preset: Preset) -> Mapping[str, object]:
     }
 
 
-def _device(use: DeviceUse) -> Mapping[str, object]:
+def _device(use: DeviceMemory) -> Mapping[str, object]:
     parts = ("free", "weights", "cache", "compute", "allowance", *["paged"] * bool(use.paged_bytes))
     return {
         "name": use.name,

@@ -15,7 +15,7 @@ from llama_cpp.llama_tokenizer import LlamaTokenizer
 from gguf_tools.errors import InputError
 from runtime.python_engine import engine_log
 from runtime.python_engine.chat_template import ChatTemplate
-from runtime.python_engine.prompt_cache.cache import Counters, Keeper
+from runtime.python_engine.prompt_cache.cache import Counters, PromptCache
 from runtime.python_engine.prompt_cache.sequence import EngineSequence
 from runtime.python_engine.prompt_cache.turns import read_turns
 
@@ -104,7 +104,7 @@ class PlannedLlama(llama_cpp.Llama):
 
     def keep_conversations(self, budget: float, checkpoints: int, save: Literal["lazy", "eager"]) -> None:
         turns = read_turns(ChatTemplate(self), self._model.token_get_attr)
-        self._keeper = Keeper(self._sequence, turns, budget, checkpoints, save)
+        self._keeper = PromptCache(self._sequence, turns, budget, checkpoints, save)
         self._stack.callback(self._keeper.release)
 
     def n_ctx(self) -> int:

@@ -13,7 +13,7 @@ from fit.plan import Plan
 from fit.request import Request
 from fit.units import show_size
 from gguf_tools.errors import DoesNotFitError, EngineError, InputError
-from runtime.engine.bindings import TESTED_VERSIONS, find_engine
+from runtime.engine.bindings import TESTED_VERSIONS, find_bindings
 from runtime.engine.install import install_command
 from runtime.models.download import ensure_local
 from runtime.python_engine.keywords import check_keywords
@@ -61,11 +61,11 @@ def load_llama(
 
 
 def require_engine(rig: Rig) -> None:
-    engine = find_engine()
-    if engine is None:
+    bindings = find_bindings()
+    if bindings is None:
         problem = "Running a model needs llama-cpp-python, which is not installed."
-    elif not engine.tested:
-        problem = f"rigfit needs llama-cpp-python {TESTED_VERSIONS[-1]}, but {engine.version} is installed."
+    elif not bindings.tested:
+        problem = f"rigfit needs llama-cpp-python {TESTED_VERSIONS[-1]}, but {bindings.version} is installed."
     else:
         return
     raise EngineError(f"{problem} For this machine:\n  {install_command(rig)}")

@@ -18,7 +18,7 @@ from fit.memory.kv_cache import checkpoint_bytes
 from fit.placement import Placement
 from fit.plan import Plan
 from gguf_tools.errors import EngineError
-from runtime.engine.dryrun.abi import Override
+from runtime.engine.dryrun.abi import BuftOverride
 from runtime.engine.params import order_for
 from runtime.python_engine import engine_log
 from runtime.python_engine.devices import Device, find_devices, host_buffer_type
@@ -97,8 +97,8 @@ def _pointers(placement: Placement, devices: Mapping[str, Device]) -> dict[str, 
     pointers: dict[str, object] = {"devices": ctypes.cast(order, ctypes.c_void_p)}
     if placement.rules:  # even an empty array would turn pipeline parallelism off
         targets = {name: device.buffer_type for name, device in devices.items()} | {HOST: host_buffer_type()}
-        rules = [Override(rule.pattern.encode(), targets[rule.device]) for rule in placement.rules]
-        pointers["tensor_buft_overrides"] = ctypes.cast((Override * (len(rules) + 1))(*rules), ctypes.c_void_p)
+        rules = [BuftOverride(rule.pattern.encode(), targets[rule.device]) for rule in placement.rules]
+        pointers["tensor_buft_overrides"] = ctypes.cast((BuftOverride * (len(rules) + 1))(*rules), ctypes.c_void_p)
     return pointers
 
 

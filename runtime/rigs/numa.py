@@ -114,7 +114,7 @@ def _memlock_findings(job: Job, launch: Launch) -> list[Finding]:
 def numa_findings(job: Job, launch: Launch) -> tuple[Finding, ...]:
     findings, policy, host = _memlock_findings(job, launch), launch.settings.numa, job.rig.host
     if job.rig.detected and len(host.nodes) > 1 and (policy.memory != "default" or policy.engine_mode):
-        missing = () if policy.prefix and not job.target.python else ("numactl-missing",)
+        missing = () if policy.prefix and not job.engine.python else ("numactl-missing",)
         findings += [finding for finding in policy_obstacles() if finding.code not in missing]
         if launch.settings.load_mode in ("auto", "mmap", "mmap+mlock"):
             path = Path(job.model.path)

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from fit.findings import Finding
 from fit.hardware.catalogue import (
-    Entry,
+    CatalogueRow,
     family_of,
     guessed_card,
     match_entry,
@@ -113,7 +113,7 @@ def _given(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _entry(row: _Gpu) -> Entry:
+def _entry(row: _Gpu) -> CatalogueRow:
     """Return the card of the catalogue or a guessed one, with the file's figures laid over it."""
     size = row.total if row.total is not None else row.free
     entry = match_entry(row.name, size or 0)
@@ -130,7 +130,7 @@ def _entry(row: _Gpu) -> Entry:
     return replace(entry, card=card, idle_bytes=idle)
 
 
-def _gpu(row: _Gpu, entry: Entry, ram: int | None, before: list[Gpu]) -> Gpu:
+def _gpu(row: _Gpu, entry: CatalogueRow, ram: int | None, before: list[Gpu]) -> Gpu:
     gpu = described_gpu(entry, row.free, ram)
     name, remote = _device_name(row.device or gpu.name), None
     if row.rpc:

@@ -45,7 +45,7 @@ class OutOfMemoryError(EngineError):
 
 
 @dataclass(frozen=True)
-class Invocation:
+class ProcessSpec:
     command: tuple[str, ...]
     env: Mapping[str, str] = field(repr=False)
     stdin: str = field(default="", repr=False)  # for what must not show in a process list
@@ -72,7 +72,7 @@ def _preparation(numa: NumaPolicy | None) -> Callable[[], None] | None:
 class Child:
     """Use it in a `with` block, on a thread that lasts as long as it does: Linux ties the kill to that thread."""
 
-    def __init__(self, invocation: Invocation, on_line: Callable[[str], None]) -> None:
+    def __init__(self, invocation: ProcessSpec, on_line: Callable[[str], None]) -> None:
         self._invocation, self._on_line = invocation, on_line
         self._tail: deque[str] = deque(maxlen=6)
         self._refusal: str | None = None

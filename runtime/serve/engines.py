@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from fit.findings import Finding, warning
-from fit.job import Target
+from fit.llamacpp.engine import Engine
 from fit.plan import Plan
 from gguf_tools.errors import EngineError, InputError
-from runtime.engine.bindings import find_engine
-from runtime.engine.llama_server import find_llama_server, read_target
+from runtime.engine.bindings import find_bindings
+from runtime.engine.llama_server import find_llama_server, read_engine
 from runtime.presets.export import with_sampling
 from runtime.presets.preset import preset_of
 from runtime.python_engine.load import Save, require_engine
 from runtime.rigs.resolve import resolve_rig
-from runtime.serve.child import Invocation
+from runtime.serve.child import ProcessSpec
 from runtime.serve.endpoint import Endpoint
 from runtime.serve.inherited import clean_environment, without_keys
 
@@ -53,7 +53,7 @@ def choose_program(choice: EngineChoice, llama_server: str | None) -> Path | Non
     program = None if choice is EngineChoice.PYTHON else find_llama_server(llama_server)
     if program is None and choice is EngineChoice.LLAMA_SERVER:
         raise InputError("There is no llama-server on PATH. Pass --llama-server PATH, or --engine python.")
-    if program is None and find_engine() is None:
+    if program is None and find_bindings() is None:
         require_engine(resolve_rig())
     return program
 
@@ -65,8 +65,8 @@ def require_python_server() -> None:
         )
 
 
-def target_of(program: Path | None) -> Target:
-    return read_target(program) if program else Target(python=True)
+def target_of(program: Path | None) -> Engine:
+    return read_engine(program) if program else Engine(python=True)
 
 
 def service_findings(plan: Plan, service: Service) -> list[Finding]:
@@ -78,17 +78,17 @@ def service_findings(plan: Plan, service: Service) -> list[Finding]:
         if ignored := [*plan.launch.extra_args, *service.flags]:
             message = f"llama-cpp-python's server ignores llama-server flags: {' '.join(ignored)}"
             findings.append(warning("flags-ignored", message, "Pass --llama-server PATH to use them."))
-        if plan.launch.settings.sequences > 1:
+        if plan.launch.settings.n_parallel > 1:
             message = "llama-cpp-python's server answers one request at a time, whatever --parallel says."
             findings.append(warning("one-at-a-time", message, "Pass --llama-server PATH to answer several at once."))
         return findings
-    if not endpoint.key and not plan.job.target.knows("--cors-origins"):
+    if not endpoint.key and not plan.job.engine.restricts_origins:
         message = "This llama-server answers any web page that is open in a browser here."
         findings.append(warning("any-origin", message, "Set an API key, or use a newer llama-server."))
     return findings + clean_environment(os.environ)[1]
 
 
-def server_invocation(plan: Plan, service: Service) -> Invocation:
+def server_invocation(plan: Plan, service: Service) -> ProcessSpec:
     if service.program:
         return _llama_server(plan, service, service.program)
     alias = service.alias or Path(plan.job.model.path).name
@@ -101,11 +101,11 @@ def server_invocation(plan: Plan, service: Service) -> Invocation:
     return replace(python_invocation("runtime.serve.python_worker", plan, order), secret=service.endpoint.key)
 
 
-def _llama_server(plan: Plan, service: Service, program: Path) -> Invocation:
+def _llama_server(plan: Plan, service: Service, program: Path) -> ProcessSpec:
     endpoint = service.endpoint
     environment = {**clean_environment(os.environ)[0], **plan.env}
     flags = [*with_sampling(plan, service.sampling).argv, *service.flags]
-    flags += ["--host", endpoint.host, "--port", str(endpoint.port), *_cors_flags(endpoint, plan.job.target)]
+    flags += ["--host", endpoint.host, "--port", str(endpoint.port), *_cors_flags(endpoint, plan.job.engine)]
     if service.alias and not {"-a", "--alias"} & set(flags):
         flags += ["--alias", service.alias]
     stdin = ""
@@ -115,17 +115,17 @@ def _llama_server(plan: Plan, service: Service, program: Path) -> Invocation:
         environment["LLAMA_API_KEY"] = endpoint.key
     prefix = plan.prefix if plan.prefix and shutil.which(plan.prefix[0]) else []
     numa = plan.launch.settings.numa if plan.prefix and not prefix else None
-    return Invocation((*prefix, str(program), *flags), environment, stdin, numa, endpoint.key)
+    return ProcessSpec((*prefix, str(program), *flags), environment, stdin, numa, endpoint.key)
 
 
-def _cors_flags(endpoint: Endpoint, target: Target) -> Sequence[str]:
+def _cors_flags(endpoint: Endpoint, engine: Engine) -> Sequence[str]:
     origins = endpoint.allowed_origins
-    if "*" in origins or not target.knows("--cors-origins"):
+    if "*" in origins or not engine.restricts_origins:
         return ()
     return "--cors-origins", ",".join(origins) or "localhost"
 
 
-def python_invocation(module: str, plan: Plan, order: Mapping[str, object]) -> Invocation:
+def python_invocation(module: str, plan: Plan, order: Mapping[str, object]) -> ProcessSpec:
     """Start one of rigfit's modules on a plan. It calls `receive_order` to get both."""
     from runtime.presets.writing import preset_bytes
 
@@ -134,7 +134,7 @@ def python_invocation(module: str, plan: Plan, order: Mapping[str, object]) -> I
     stdin = json.dumps({**order, "preset": preset_bytes(preset_of("launch", plan)).decode()})
     environment = {**without_keys(os.environ), **plan.env}
     environment.pop("CONFIG_FILE", None)  # it would replace every setting (llama_cpp/server/app.py, create_app)
-    return Invocation((sys.executable, "-P", "-u", "-c", start), environment, stdin)
+    return ProcessSpec((sys.executable, "-P", "-u", "-c", start), environment, stdin)
 
 
 def receive_order() -> tuple[Plan, dict[str, Any]]:

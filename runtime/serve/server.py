@@ -29,9 +29,7 @@ def trial_prompt(plan: Plan) -> list[int]:
     """A GPU's scratch pool grows at the first full ubatch, so a short prompt would prove too little there."""
     settings = plan.launch.settings
     count = _CHECKPOINT_TOKENS + (settings.ubatch_tokens if plan.launch.placement.devices else 0)
-    return some_tokens(
-        plan, min(count, settings.sequence_cells - _CHECKPOINT_TOKENS, plan.job.model.context_length - 2)
-    )
+    return some_tokens(plan, min(count, settings.n_ctx_seq - _CHECKPOINT_TOKENS, plan.job.model.context_length - 2))
 
 
 def client_for(endpoint: Endpoint, timeout: float | None = None) -> httpx.Client:

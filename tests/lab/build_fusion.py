@@ -8,7 +8,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from runtime.engine.bindings import find_engine
+from runtime.engine.bindings import find_bindings
 from tests.lab.build_engine import source_folder
 
 _BEFORE = """
@@ -71,9 +71,9 @@ def _program(cuda: Path) -> str:
 
 
 def compile_library(library: Path) -> None:
-    engine, ggml = find_engine(), source_folder() / "vendor" / "llama.cpp" / "ggml"
-    if engine is None:
+    bindings, ggml = find_bindings(), source_folder() / "vendor" / "llama.cpp" / "ggml"
+    if bindings is None:
         raise RuntimeError("llama-cpp-python is not installed. Run the tests with scripts/test.")
     compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", f"-I{ggml}/include", f"-I{ggml}/src"]
-    command = [*compiler, "-xc++", "-", "-o", str(library), f"-L{engine.library_folder}", "-lggml-base"]
+    command = [*compiler, "-xc++", "-", "-o", str(library), f"-L{bindings.library_folder}", "-lggml-base"]
     subprocess.run(command, input=_program(ggml / "src" / "ggml-cuda").encode(), check=True)

@@ -10,7 +10,7 @@ import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from runtime.engine.bindings import find_engine
+from runtime.engine.bindings import find_bindings
 from tests.lab import build_engine, build_fusion
 from tests.lab.cache import CACHE, made
 
@@ -34,13 +34,13 @@ def rpc_server() -> Path:
 
 
 def _compile_standin(library: Path) -> None:
-    engine = find_engine()
-    if engine is None:
+    bindings = find_bindings()
+    if bindings is None:
         raise RuntimeError("llama-cpp-python is not installed. Run the tests with scripts/test.")
     ggml = build_engine.source_folder() / "vendor" / "llama.cpp" / "ggml"
     compiler = [os.environ.get("CC", "cc"), "-O1", "-Wall", "-shared", "-fPIC", f"-I{ggml}/include", f"-I{ggml}/src"]
     # No rpath: it must use the ggml of whichever program loads it.
-    libraries = [f"-L{engine.library_folder}", "-lggml-base", "-lggml-cpu"]
+    libraries = [f"-L{bindings.library_folder}", "-lggml-base", "-lggml-cpu"]
     subprocess.run([*compiler, LAB / "standin_gpus.c", "-o", library, *libraries], check=True)
 
 

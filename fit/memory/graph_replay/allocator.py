@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from fit.llamacpp.limits import GPU_ALIGNMENT
-from fit.memory.graph_replay.builder import Step, Value
+from fit.memory.graph_replay.builder import Node, Step
 from fit.units import round_up
 
 
@@ -41,12 +41,12 @@ class _Heap:
             holes.insert(place, (start, end))
 
 
-def peaks(steps: Sequence[Step], kept: Collection[Value], apart: Collection[Value] = ()) -> dict[str | None, int]:
+def peaks(steps: Sequence[Step], kept: Collection[Node], apart: Collection[Node] = ()) -> dict[str | None, int]:
     """Return each device's buffer size. `kept` values are never freed, and those `apart` are in no buffer."""
     readers = Counter(value.base or value for step in steps for value in step.inputs)
     readers.update(kept)
     heaps: dict[str | None, _Heap] = defaultdict(_Heap)
-    held: dict[Value, tuple[_Heap, int, int]] = {}
+    held: dict[Node, tuple[_Heap, int, int]] = {}
     for result, inputs, device, in_place in steps:
         if in_place and inputs[0] in held and readers[inputs[0]] == 1:
             held[result] = held.pop(inputs[0])

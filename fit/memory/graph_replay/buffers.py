@@ -8,14 +8,14 @@ from fit.launch import Launch
 from fit.llamacpp.limits import GPU_ALIGNMENT
 from fit.memory.compute_bound import PIPELINE_COPIES
 from fit.memory.graph_replay.allocator import peaks
-from fit.memory.graph_replay.blocks import sketch_model
-from fit.memory.graph_replay.builder import NoOutlineError, Sketch
+from fit.memory.graph_replay.blocks import build_graph
+from fit.memory.graph_replay.builder import GraphBuilder, UnknownGraphError
 from fit.memory.graph_replay.scheduler import schedule
 from fit.units import round_up
 
 # Those that were held against the engine's count at full size (docs/benchmarks.md).
 # fmt: off
-OUTLINED = frozenset({
+REPLAYED = frozenset({
     "deepseek2", "gemma2", "gemma3", "glm4moe", "gpt-oss", "granite", "granitemoe", "kimi-linear", "llama",
     "minimax-m2", "mistral3", "qwen2", "qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen3next", "qwen3vl",
     "qwen3vlmoe", "seed_oss",
@@ -23,21 +23,21 @@ OUTLINED = frozenset({
 # fmt: on
 
 
-def outlined_buffers(job: Job, launch: Launch) -> dict[str, int]:
+def replayed_buffers(job: Job, launch: Launch) -> dict[str, int]:
     """Return nothing if the engine would build another graph than the outline's."""
     settings, cards = launch.settings, launch.placement.devices
     unusual = job.request.mtp or settings.rollback_tokens or settings.embeddings or not settings.offload_cache
-    if unusual or not (cards and settings.flash_attention and job.model.architecture in OUTLINED):
+    if unusual or not (cards and settings.flash_attention and job.model.architecture in REPLAYED):
         return {}
-    first = job.rig.first_local(cards) if settings.op_offload else None
-    sketch = Sketch(job.model, launch, first or HOST, round_up(settings.ubatch_tokens, settings.sequences))
+    first = job.rig.prefill_gpu(cards) if settings.op_offload else None
+    graph = GraphBuilder(job.model, launch, first or HOST, round_up(settings.ubatch_tokens, settings.n_parallel))
     try:
-        sketch_model(sketch, job.outputs(settings))
-    except NoOutlineError:
+        build_graph(graph, job.outputs(settings))
+    except UnknownGraphError:
         return {}
-    steps, copies = schedule(sketch.steps)
+    steps, copies = schedule(graph.steps)
     lasting = copies if launch.pipelined else set()  # a pipeline keeps every copy, several times over
-    sizes = Counter(peaks(steps, sketch.kept, lasting))
+    sizes = Counter(peaks(steps, graph.kept, lasting))
     for step in steps:
         if step.result in lasting:
             sizes[step.device] += PIPELINE_COPIES * round_up(step.result.size, GPU_ALIGNMENT)

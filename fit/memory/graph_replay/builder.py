@@ -11,47 +11,47 @@ from fit.units import F32
 from gguf_tools.model import Model, Role, Tensor
 
 
-class NoOutlineError(Exception):
+class UnknownGraphError(Exception):
     """The model lacks a tensor that its kind of block has, so its graph is another."""
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class Node:
     size: int
     home: str | None = None  # weights, caches and inputs have one; a result is wherever it is computed
     is_weight: bool = False
-    base: "Value | None" = None  # what it is a view of
+    base: "Node | None" = None  # what it is a view of
 
 
 class Step(NamedTuple):
-    result: Value
-    inputs: tuple[Value, ...]
+    result: Node
+    inputs: tuple[Node, ...]
     device: str | None  # None: wherever its neighbours run
     in_place: bool  # it may overwrite its first input
 
 
-def view(value: Value, size: int | None = None) -> Value:
+def view(value: Node, size: int | None = None) -> Node:
     """A view is never overwritten in place, and crosses to another device as a tensor of its own."""
-    return Value(value.size if size is None else size, base=value.base or value)
+    return Node(value.size if size is None else size, base=value.base or value)
 
 
 @dataclass
-class Sketch:
+class GraphBuilder:
     """Collects steps in the graph's order. Widths are in numbers per token, and names are within the current block."""
 
     model: Model
     launch: Launch
-    stager: str  # the device that computes prompts for weights in RAM
+    prefill_gpu: str  # the device that computes prompts for weights in RAM
     tokens: int
     block: int = 0
     steps: list[Step] = field(default_factory=list)
-    kept: list[Value] = field(default_factory=list)  # never freed
-    _inputs: dict[object, Value] = field(default_factory=dict)
+    kept: list[Node] = field(default_factory=list)  # never freed
+    _inputs: dict[object, Node] = field(default_factory=dict)
 
     @property
     def home(self) -> str:
         """The device of the current block's cache."""
-        return self.launch.placement.slots[self.block]
+        return self.launch.placement.layer_devices[self.block]
 
     def find(self, name: str) -> Tensor | None:
         full = f"blk.{self.block}.{name}"
@@ -60,48 +60,48 @@ class Sketch:
     def require(self, name: str) -> Tensor:
         if tensor := self.find(name):
             return tensor
-        raise NoOutlineError(name)
+        raise UnknownGraphError(name)
 
     def rows(self, width: int) -> int:
         return width * self.tokens * F32
 
-    def input(self, key: object, size: int) -> Value:
-        return self._inputs.setdefault(key, Value(size, HOST))
+    def input(self, key: object, size: int) -> Node:
+        return self._inputs.setdefault(key, Node(size, HOST))
 
-    def weight(self, tensor: Tensor) -> Value:
-        return Value(gpu_bytes(tensor), self.launch.placement.device_of(tensor), is_weight=True)
+    def weight(self, tensor: Tensor) -> Node:
+        return Node(gpu_bytes(tensor), self.launch.placement.device_of(tensor), is_weight=True)
 
-    def reshaped(self, name: str) -> Value:
+    def reshaped(self, name: str) -> Node:
         """A view of a weight does not draw an operation to its device."""
         return replace(self.weight(self.require(name)), is_weight=False)
 
-    def new(self, size: int, *inputs: Value, on: str | None = None, in_place: bool = False) -> Value:
-        self.steps.append(Step(result := Value(size), inputs, on, in_place))
+    def new(self, size: int, *inputs: Node, on: str | None = None, in_place: bool = False) -> Node:
+        self.steps.append(Step(result := Node(size), inputs, on, in_place))
         return result
 
-    def over(self, value: Value, *others: Value) -> Value:
+    def over(self, value: Node, *others: Node) -> Node:
         """An operation on each number, which can work in place."""
         return self.new(value.size, value, *others, in_place=True)
 
-    def store(self, value: Value, *others: Value) -> None:
+    def store(self, value: Node, *others: Node) -> None:
         """Write to the current block's cache."""
         self.new(0, value, *others, on=self.home)
 
-    def use(self, weight: Value, size: int, *inputs: Value, rows: int = 0) -> Value:
+    def use(self, weight: Node, size: int, *inputs: Node, rows: int = 0) -> Node:
         """`rows` is the batch that the scheduler sees, if it is not the tokens."""
         return self.new(size, weight, *inputs, on=self._worker(weight, rows or self.tokens))
 
-    def apply(self, name: str, value: Value, *others: Value) -> Value:
+    def apply(self, name: str, value: Node, *others: Node) -> Node:
         """Scale by, or add, a vector if the block has it."""
         if not (tensor := self.find(name)):
             return value
         weight, rows = self.weight(tensor), value.size // (F32 * max((1, *tensor.shape[:1])))
         return self.new(value.size, value, weight, *others, on=self._worker(weight, rows), in_place=True)
 
-    def norm(self, name: str, value: Value) -> Value:
+    def norm(self, name: str, value: Node) -> Node:
         return self.apply(name, self.over(value)) if self.find(name) else value
 
-    def project(self, name: str, value: Value, *picks: Value) -> Value:
+    def project(self, name: str, value: Node, *picks: Node) -> Node:
         """Multiply by a matrix, or by one for each head or each picked expert, and add its bias."""
         tensor = self.require(name)
         _, width, stacked = (*tensor.shape, 1, 1)[:3]
@@ -109,5 +109,5 @@ class Sketch:
         product = self.use(self.weight(tensor), self.rows(width * count), value, *picks)
         return self.apply(f"{name}.bias", product, *picks)
 
-    def _worker(self, weight: Value, rows: int) -> str | None:
-        return self.stager if weight.home == HOST and rows >= OFFLOAD_MIN_BATCH else weight.home
+    def _worker(self, weight: Node, rows: int) -> str | None:
+        return self.prefill_gpu if weight.home == HOST and rows >= OFFLOAD_MIN_BATCH else weight.home

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fit.hardware.rig import HOST
-from fit.memory.graph_replay.builder import Step, Value
+from fit.memory.graph_replay.builder import Node, Step
 
 
 def _spread(devices: Sequence[str | None], *, from_host: bool) -> Iterator[str | None]:
@@ -23,12 +23,12 @@ def _devices(steps: Sequence[Step]) -> list[str]:
     return [device or HOST for device in devices]
 
 
-def schedule(steps: Sequence[Step]) -> tuple[list[Step], set[Value]]:
+def schedule(steps: Sequence[Step]) -> tuple[list[Step], set[Node]]:
     """Return the steps with their devices, each split led by the copies of its inputs; and those copies."""
     ordered: list[Step] = []
     split: list[Step] = []
-    places: dict[Value, str] = {}
-    copies: dict[tuple[Value, str], Value] = {}
+    places: dict[Node, str] = {}
+    copies: dict[tuple[Node, str], Node] = {}
     for step, device in zip(steps, _devices(steps), strict=True):
         # Each staged weight starts a split, so that it can take the place of the one before.
         if split and (split[0].device != device or any(one.is_weight and one.home != device for one in step.inputs)):
@@ -40,7 +40,7 @@ def schedule(steps: Sequence[Step]) -> tuple[list[Step], set[Value]]:
                 inputs.append(value)
                 continue
             if (value, device) not in copies:
-                copies[value, device] = Value(value.size)
+                copies[value, device] = Node(value.size)
                 ordered.append(Step(copies[value, device], (value,), device, in_place=False))
             inputs.append(copies[value, device])
         places[step.result] = device

@@ -73,14 +73,14 @@ class DeviceProperties(Structure):
     )
 
 
-class Override(Structure):
+class BuftOverride(Structure):
     _fields_ = (("pattern", c_char_p), ("buft", c_void_p))
 
 
 class ModelParams(Structure):
     _fields_ = (
         ("devices", POINTER(c_void_p)),
-        ("tensor_buft_overrides", POINTER(Override)),
+        ("tensor_buft_overrides", POINTER(BuftOverride)),
         *_fields(c_int, "n_gpu_layers split_mode load_mode lazy_mode main_gpu"),
         ("tensor_split", POINTER(c_float)),
         *_fields(c_void_p, "progress_callback progress_callback_user_data kv_overrides"),

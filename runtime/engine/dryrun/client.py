@@ -14,11 +14,11 @@ from typing import IO, Any, Self
 
 from fit.job import Job
 from fit.launch import Launch
-from fit.memory.breakdown import Count, Counts, EngineAbortError, NoCountError
+from fit.memory.breakdown import Breakdown, Counts, EngineAbortError, NoCountError
 from gguf_tools.errors import InputError
 from gguf_tools.model import Model, Origin
 from gguf_tools.skeleton import write_skeleton
-from runtime.engine.bindings import TESTED_VERSIONS, Engine
+from runtime.engine.bindings import TESTED_VERSIONS, Bindings
 from runtime.engine.params import order_for
 
 TIMEOUT_S = 30.0  # a count takes under a second
@@ -29,8 +29,8 @@ _PACKAGES = Path(__file__).parents[3]
 class DryRunner:
     """Callable as the planner's counter. Use it in a `with` block, which ends the worker."""
 
-    def __init__(self, engine: Engine | None, timeout_s: float = TIMEOUT_S) -> None:
-        self._engine, self._timeout_s = engine, timeout_s
+    def __init__(self, bindings: Bindings | None, timeout_s: float = TIMEOUT_S) -> None:
+        self._bindings, self._timeout_s = bindings, timeout_s
         self._stack = contextlib.ExitStack()
         self._worker: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] | None = None
@@ -46,7 +46,7 @@ class DryRunner:
         self._stack.close()
 
     def __call__(self, job: Job, launch: Launch) -> Counts:
-        self._require_engine()
+        self._require_bindings()
         try:
             answer = self._ask(order_for(job, launch, self._path))
             if "refused" in answer and not self._needs_real_files and _on_disk(job.model):
@@ -56,18 +56,20 @@ class DryRunner:
             raise NoCountError(f"the dry run could not be set up ({problem})") from problem
         if "refused" in answer:
             raise _refusal(job.model, answer["refused"])
-        parts = {part: {device: Count(*row) for device, row in rows.items()} for part, rows in answer["counts"].items()}
+        parts = {
+            part: {device: Breakdown(*row) for device, row in rows.items()} for part, rows in answer["counts"].items()
+        }
         return Counts(**parts, fusion=answer["fusion"], verified=True, refused_attention=answer["refused_attention"])
 
-    def _require_engine(self) -> Engine:
-        if self._engine is None:
+    def _require_bindings(self) -> Bindings:
+        if self._bindings is None:
             raise NoCountError("llama-cpp-python is not installed")
-        if not self._engine.tested:
+        if not self._bindings.tested:
             tested = " or ".join(TESTED_VERSIONS)
-            raise NoCountError(f"llama-cpp-python {self._engine.version} is untested: the dry run needs {tested}")
+            raise NoCountError(f"llama-cpp-python {self._bindings.version} is untested: the dry run needs {tested}")
         if sys.platform != "linux":
             raise NoCountError("the dry run works only on Linux")
-        return self._engine
+        return self._bindings
 
     def _path(self, model: Model) -> str:
         """Prefer a sparse copy without the tokenizer, which loads in a third of the time."""
@@ -88,7 +90,15 @@ class DryRunner:
         env = {name: value for name, value in os.environ.items() if name != "GGML_BACKEND_PATH"}
         env |= {"CUDA_VISIBLE_DEVICES": "", "GGML_NO_BACKTRACE": "1"}
         self._log = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        command = [sys.executable, "-I", "-S", "-c", _START, str(_PACKAGES), str(self._require_engine().library_folder)]
+        command = [
+            sys.executable,
+            "-I",
+            "-S",
+            "-c",
+            _START,
+            str(_PACKAGES),
+            str(self._require_bindings().library_folder),
+        ]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=env)
 
     def _stop(self) -> None:

@@ -12,7 +12,7 @@ from ctypes import CFUNCTYPE, c_char_p, c_float, c_int, c_void_p
 from pathlib import Path
 from typing import Any
 
-from runtime.engine.dryrun.abi import Override, load_library
+from runtime.engine.dryrun.abi import BuftOverride, load_library
 from runtime.engine.dryrun.cards import CPU, VirtualCards
 
 Order = dict[str, Any]
@@ -28,7 +28,7 @@ class RefusedError(Exception):
     """The engine would not make this model or context."""
 
 
-class Counter:
+class Worker:
     def __init__(self, folder: Path) -> None:
         self._library = library = load_library(folder)
         self._errors: list[str] = []
@@ -76,13 +76,13 @@ class Counter:
     def _model(self, order: Order, cards: VirtualCards) -> Iterator[int]:
         library = self._library
         targets = cards.buffer_types | {_HOST: library.ggml_backend_cpu_buffer_type()}
-        rules = [Override(pattern.encode(), targets[device]) for pattern, device in order["rules"]]
+        rules = [BuftOverride(pattern.encode(), targets[device]) for pattern, device in order["rules"]]
         params = _with(library.llama_model_default_params(), order["params"])
         params.no_alloc, params.load_mode = True, _LOAD_MODE_NONE
         params.devices = (c_void_p * (_MAX_DEVICES + 1))(*(cards.devices[name] for name in order["devices"]))
         params.tensor_split = (c_float * _MAX_DEVICES)(*order["tensor_split"])
         if rules:
-            params.tensor_buft_overrides = (Override * (len(rules) + 1))(*rules)
+            params.tensor_buft_overrides = (BuftOverride * (len(rules) + 1))(*rules)
         if not (model := library.llama_model_load_from_file(os.fsencode(order["path"]), params)):
             raise RefusedError
         try:
@@ -152,7 +152,7 @@ def main(folder: str) -> None:
     sys.unraisablehook = _die_on_callback_error
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the engine prints must not land among the answers
-    counter = Counter(Path(folder))
+    counter = Worker(Path(folder))
     for line in sys.stdin:
         answers.write(json.dumps(counter.answer(json.loads(line))) + "\n")
         answers.flush()

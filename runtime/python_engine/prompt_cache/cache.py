@@ -25,7 +25,7 @@ class Counters:
     peak_bytes: int = 0  # of saved conversations
 
 
-class Keeper:
+class PromptCache:
     """`tokens`, in each method, are those that the engine's sequence is known to start with."""
 
     def __init__(
