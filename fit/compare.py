@@ -1,7 +1,7 @@
 """Several models planned for one rig, and which to take."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from fit.findings import Finding
 from fit.plan import Plan
@@ -55,7 +55,7 @@ class Comparison:
             "models": [_row(candidate, candidate is best) for candidate in self.candidates],
             "recommended": best and best.source,
             "faster": faster and faster.source,
-            "findings": [asdict(finding) for finding in self.skipped],
+            "findings": [finding.to_dict() for finding in self.skipped],
         }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fit.codes import Code
 from fit.experts.cache import cache_shares
 from fit.findings import Finding, error, warning
 from fit.hardware.numa import choose_numa
@@ -24,16 +25,18 @@ def unverified_finding(plan: Plan, problem: NoCountError | None) -> Iterator[Fin
     if plan.verified:
         return
     if problem is None:
-        yield Finding("unverified", "These figures are an estimate, since verification was turned off.")
+        yield Finding(Code.UNVERIFIED, "These figures are an estimate, since verification was turned off.")
     elif isinstance(problem, EngineAbortError):
         # A quantized cache adds nodes to the graph, and the engine allows too few for some models, such as Granite MoE.
         remedy = "Try an f16 cache." if plan.launch.settings.cache_k != "f16" else "Try a newer llama.cpp."
-        yield warning("unverified", f"These figures are an estimate: {problem}. A real load may crash too.", remedy)
+        yield warning(Code.UNVERIFIED, f"These figures are an estimate: {problem}. A real load may crash too.", remedy)
     else:
-        yield warning("unverified", f"These figures are an estimate: {problem}.", "`rigfit doctor` checks the engine.")
+        yield warning(
+            Code.UNVERIFIED, f"These figures are an estimate: {problem}.", "`rigfit doctor` checks the engine."
+        )
     if not is_familiar(plan.job.model):
         message = f"The estimate is unsure of the {plan.job.model.architecture!r} architecture, so it leaves more room."
-        yield warning("estimate-unsure", message, "Let the engine count it for an exact plan.")
+        yield warning(Code.ESTIMATE_UNSURE, message, "Let the engine count it for an exact plan.")
 
 
 def launch_findings(plan: Plan) -> Iterator[Finding]:
@@ -42,24 +45,24 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
     for use in plan.devices:
         if use.shortfall_bytes:
             sizes = f"it needs {show_size(use.needed_bytes)} and has {show_size(use.free_bytes)}"
-            yield error("does-not-fit", f"{use.name} is short by {show_size(use.shortfall_bytes)}: {sizes}.")
+            yield error(Code.DOES_NOT_FIT, f"{use.name} is short by {show_size(use.shortfall_bytes)}: {sizes}.")
     if paged := plan.devices[-1].paged_bytes:
         message = f"{show_size(paged)} of weights are paged from disk, taken to read {job.rig.host.disk_gbs:g} GB/s."
-        yield warning("disk-paging", f"{message} {plan.speed.bottleneck}.", "More RAM or a smaller quant ends that.")
+        yield warning(Code.DISK_PAGING, f"{message} {plan.speed.bottleneck}.", "More RAM or a smaller quant ends that.")
     if 0 < job.model.context_length < settings.context // settings.streams and settings.streams == settings.n_parallel:
         message = f"The context is longer than the {job.model.context_length} tokens that the model was trained for."
-        yield warning("context-beyond-training", f"{message} llama-server will not use the rest.")
+        yield warning(Code.CONTEXT_BEYOND_TRAINING, f"{message} llama-server will not use the rest.")
     if job.request.margin is not None and plan.launch.placement.devices:
         needed = max(own_allowance(job, settings, job.rig.gpu(name)) for name in plan.launch.placement.devices)
         if job.request.margin < needed:
             message = f"The margin is under the {show_size(needed)} that a real GPU may need beyond the engine's count."
-            yield warning("small-margin", message, "Leave out --margin if a long prompt runs out of memory.")
+            yield warning(Code.SMALL_MARGIN, message, "Leave out --margin if a long prompt runs out of memory.")
     if others := [name for name in plan.launch.placement.devices if not name.startswith("CUDA")]:
         message = f"{', '.join(others)}: counted as CUDA would. That backend may differ, so the allowance is larger."
-        yield Finding("not-cuda", message)
+        yield Finding(Code.NOT_CUDA, message)
     if job.engine.is_older:
         message = "This llama-server is older than the engine that counts. It reserves logits for a whole ubatch"
-        yield Finding("older-server", f"{message}, which is counted; the allowance is larger for other differences.")
+        yield Finding(Code.OLDER_SERVER, f"{message}, which is counted; the allowance is larger for other differences.")
     yield from _idle_parts(plan)
     yield from remote_findings(job.rig, plan.launch.placement)
     yield from job.rig.findings
@@ -70,14 +73,14 @@ def _idle_parts(plan: Plan) -> Iterator[Finding]:
     model, draft, settings = plan.job.model, plan.job.draft, plan.launch.settings
     if settings.moe_cache and not cache_shares(model, plan.launch.placement, settings.moe_cache):
         message = "The expert cache holds nothing: no layer on a GPU has all of its experts in RAM."
-        yield warning("expert-cache-unused", message, "Add --cpu-moe or --n-cpu-moe, or leave it out.")
+        yield warning(Code.EXPERT_CACHE_UNUSED, message, "Add --cpu-moe or --n-cpu-moe, or leave it out.")
     plain_draft = not settings.rollback_tokens  # EAGLE3 and its like have vocabularies of their own
     if draft and plain_draft and abs(draft.vocab_size - model.vocab_size) > _VOCABULARY_TOLERANCE:
         message = f"The draft model has {draft.vocab_size} tokens and the model {model.vocab_size}, so it cannot draft."
-        yield warning("draft-vocabulary", message, "Use a small model of the same family.")
+        yield warning(Code.DRAFT_VOCABULARY, message, "Use a small model of the same family.")
     if model.number("pooling_type") and not settings.embeddings:
         message = "This is an embedding model, and these flags do not turn embeddings on."
-        yield warning("embedding-model", message, "Add --embeddings, and count that command with `rigfit check`.")
+        yield warning(Code.EMBEDDING_MODEL, message, "Add --embeddings, and count that command with `rigfit check`.")
 
 
 def attention_finding(plan: Plan, counts: Counts) -> Iterator[Finding]:
@@ -87,7 +90,7 @@ def attention_finding(plan: Plan, counts: Counts) -> Iterator[Finding]:
         message = (
             f"CUDA has no flash attention for this model's heads, so the engine {result}. That is what is counted."
         )
-        yield warning("no-flash-attention", message, "Use -fa off.")
+        yield warning(Code.NO_FLASH_ATTENTION, message, "Use -fa off.")
 
 
 def choice_findings(plan: Plan) -> Iterator[Finding]:
@@ -100,19 +103,19 @@ def choice_findings(plan: Plan) -> Iterator[Finding]:
 def _card_reasons(plan: Plan) -> Iterator[Finding]:
     rig, placement = plan.job.rig, plan.launch.placement
     if unused := [gpu.name for gpu in rig.gpus if gpu.name not in placement.devices and not gpu.remote]:
-        yield Finding("card-unused", f"No weights go to {', '.join(unused)}: too little room, or no gain in speed.")
+        yield Finding(Code.CARD_UNUSED, f"No weights go to {', '.join(unused)}: too little room, or no gain in speed.")
     if stores := [
         name for name in placement.devices if name not in placement.layer_devices and name in placement.moved.values()
     ]:
         what = "experts" if plan.job.model.expert_count else "feed-forward weights"
         message = f"Only {what} go to {', '.join(stores)}, so that attention and the cache stay in faster memory."
-        yield Finding("card-as-store", message)
+        yield Finding(Code.CARD_AS_STORE, message)
     first = rig.prefill_gpu(placement.devices)
     if first and len(placement.devices) > 1 and HOST in (*placement.layer_devices, *placement.moved.values()):
-        yield Finding("first-card", f"{first} is listed first: it computes prompts for the weights in RAM.")
+        yield Finding(Code.FIRST_CARD, f"{first} is listed first: it computes prompts for the weights in RAM.")
     if not rig.detected and len({(gpu.card, gpu.free_bytes) for gpu in rig.gpus}) > 1 and not rig.env:
         message = "Cards are numbered in the order given. CUDA's own order is fastest first, not nvidia-smi's."
-        yield warning("card-order", message, "Compare with `llama-server --list-devices`, or plan on the machine.")
+        yield warning(Code.CARD_ORDER, message, "Compare with `llama-server --list-devices`, or plan on the machine.")
 
 
 def _weight_reasons(plan: Plan) -> Iterator[Finding]:
@@ -120,30 +123,36 @@ def _weight_reasons(plan: Plan) -> Iterator[Finding]:
     in_ram = [tensor for tensor in model.tensors if placement.moved.get(tensor.name) == HOST]
     if experts := sum(tensor.size for tensor in in_ram if tensor.role is Role.EXPERT):
         share = f"a token reads only {model.experts_used} of every {model.expert_count}"
-        yield Finding("experts-in-ram", f"{show_size(experts)} of experts are in RAM, where they cost least: {share}.")
+        yield Finding(
+            Code.EXPERTS_IN_RAM, f"{show_size(experts)} of experts are in RAM, where they cost least: {share}."
+        )
     if dense := sum(tensor.size for tensor in in_ram if tensor.role is not Role.EXPERT):
         message = (
             f"{show_size(dense)} of feed-forward weights are in RAM, so that their layers' attention stays on a GPU."
         )
-        yield Finding("feed-forward-in-ram", message)
+        yield Finding(Code.FEED_FORWARD_IN_RAM, message)
     if placement.devices and HOST in placement.layer_devices:
         count = min(len(model.layers), placement.layer_devices.count(HOST))
-        yield Finding("layers-in-ram", f"The first {count} of {len(model.layers)} layers and their cache are in RAM.")
+        yield Finding(
+            Code.LAYERS_IN_RAM, f"The first {count} of {len(model.layers)} layers and their cache are in RAM."
+        )
     if placement.rules and all(placement.home(model.by_name[name]) == to for name, to in placement.moved.items()):
         yield Finding(
-            "pipeline-off", "The -ot rule moves nothing. It turns off pipelining, whose buffers would not fit."
+            Code.PIPELINE_OFF, "The -ot rule moves nothing. It turns off pipelining, whose buffers would not fit."
         )
     if plan.speed.hit_rate is not None:
         source = "as you measured" if plan.job.request.moe_hit_rate is not None else "a cautious assumption"
         size = show_size(plan.launch.settings.moe_cache)
         message = f"{size} of VRAM caches experts, at a hit rate of {plan.speed.hit_rate:.0%} ({source})."
-        yield Finding("expert-cache", f"{message} llama.cpp calls this cache experimental; --moe-cache 0 turns it off.")
+        yield Finding(
+            Code.EXPERT_CACHE, f"{message} llama.cpp calls this cache experimental; --moe-cache 0 turns it off."
+        )
 
 
 def _setting_reasons(plan: Plan) -> Iterator[Finding]:
     job, settings = plan.job, plan.launch.settings
     if settings.flash_attention is False:
-        yield Finding("no-flash-attention", "Flash attention is off: the GPU has no kernel for this model's heads.")
+        yield Finding(Code.NO_FLASH_ATTENTION, "Flash attention is off: the GPU has no kernel for this model's heads.")
     first = job.rig.prefill_gpu(plan.launch.placement.devices)
     host = plan.devices[-1]
     in_ram = host.needed_bytes + host.paged_bytes - saved_bytes(host)
@@ -152,4 +161,4 @@ def _setting_reasons(plan: Plan) -> Iterator[Finding]:
         yield from numa.findings
     if plan.fits and checkpoint_bytes(job.model, settings) and settings.checkpoints < _LEAST_CHECKPOINTS:
         message = "RAM is too tight for checkpoints, and this model's state cannot be rewound without them."
-        yield warning("few-checkpoints", f"{message} A turn may have to read its whole prompt again.")
+        yield warning(Code.FEW_CHECKPOINTS, f"{message} A turn may have to read its whole prompt again.")

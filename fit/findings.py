@@ -12,10 +12,14 @@ class Severity(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    code: str  # stable, in kebab-case: programs match on it
+    code: str  # one of fit.codes.Code
     message: str
     remedy: str = ""
     severity: Severity = Severity.NOTE
+
+    def to_dict(self) -> dict[str, str]:
+        """Return it as `--json` prints it."""
+        return {"code": str(self.code), "message": self.message, "remedy": self.remedy, "severity": str(self.severity)}
 
 
 def warning(code: str, message: str, remedy: str = "") -> Finding:

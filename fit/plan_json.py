@@ -1,6 +1,5 @@
 """A plan as JSON. Keys are only ever added (docs/json.md)."""
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from fit.hardware.rpc import worker_commands
@@ -45,7 +44,7 @@ def plan_json(plan: "Plan") -> dict[str, object]:
             for way in plan.expert_ways
         ],
         "conversations_in_ram": plan.conversations_in_ram,
-        "findings": [asdict(finding) | {"severity": finding.severity.value} for finding in plan.findings],
+        "findings": [finding.to_dict() for finding in plan.findings],
     }
 
 

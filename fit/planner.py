@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from fit.codes import Code
 from fit.costing import MemoryCounter
 from fit.explain import choice_findings, launch_findings, unverified_finding
 from fit.findings import Finding
@@ -88,23 +89,23 @@ def _remedies(plan: Plan, counter: MemoryCounter | None) -> Iterator[Finding]:
     if _context_could_help(plan):
         if context > CELL_STEP and (shorter := _longest(lambda tokens: attempt(context=tokens), plan)).fits:
             tokens = shorter.launch.settings.n_ctx_seq
-            yield Finding("remedy-context", f"It fits with a context of {tokens}.", f"--ctx {tokens}")
+            yield Finding(Code.REMEDY_CONTEXT, f"It fits with a context of {tokens}.", f"--ctx {tokens}")
         smaller = not cache_type_problem(job.model, "q8_0", flash_attention=bool(settings.flash_attention))
         if smaller and settings.cache_k in ("f32", "f16", "bf16") and attempt(cache_type="q8_0").fits:
             yield Finding(
-                "remedy-cache-type", "It fits with a q8_0 cache, at a small cost in quality.", "--cache-type q8_0"
+                Code.REMEDY_CACHE_TYPE, "It fits with a q8_0 cache, at a small cost in quality.", "--cache-type q8_0"
             )
         if job.request.moe_cache and attempt(moe_cache=0).fits:
-            yield Finding("remedy-moe-cache", "It fits without the expert cache.", "--moe-cache 0")
+            yield Finding(Code.REMEDY_MOE_CACHE, "It fits without the expert cache.", "--moe-cache 0")
     if job.request.cpu_moe and attempt(cpu_moe=None).fits:
         yield Finding(
-            "remedy-cpu-moe", "It fits if the planner places the experts.", "Leave out --cpu-moe and --n-cpu-moe."
+            Code.REMEDY_CPU_MOE, "It fits if the planner places the experts.", "Leave out --cpu-moe and --n-cpu-moe."
         )
     if short := plan.devices[-1].shortfall_bytes:
         enough = round_up(job.rig.host.ram_bytes + short, GIB)
         if ram := next((size for size in range(enough, enough + 3 * GIB, GIB) if attempt(size).fits), 0):
             more = show_size(ram - job.rig.host.ram_bytes)
-            yield Finding("remedy-ram", f"It fits with {more} more RAM.", f"--ram {ram // GIB}GiB")
+            yield Finding(Code.REMEDY_RAM, f"It fits with {more} more RAM.", f"--ram {ram // GIB}GiB")
         if not job.request.allow_disk and (paging := attempt(allow_disk=True)).fits:
             message = f"It runs with weights paged from disk, at about {paging.speed.decode_tps:.2g} t/s (modelled)."
-            yield Finding("remedy-disk", message, "--allow-disk")
+            yield Finding(Code.REMEDY_DISK, message, "--allow-disk")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from fit.codes import Code
 from fit.compare import Compared, Comparison, compared
 from fit.findings import warning
 from fit.hardware.rig import Rig
@@ -40,7 +41,7 @@ def compare_models(
     if not candidates:
         raise next(iter(refusals.values()))
     left_out = [f"Left out{'' if name in str(error) else f' {name}'}: {error}" for name, error in refusals.items()]
-    return compared(candidates, [warning("model-left-out", message) for message in left_out])
+    return compared(candidates, [warning(Code.MODEL_LEFT_OUT, message) for message in left_out])
 
 
 def _candidate(job: Job) -> Compared:

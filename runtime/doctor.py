@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from fit.codes import Code
 from fit.findings import Finding, error, warning
 from fit.hardware.catalogue import idle_bytes
 from fit.hardware.numa import balancing_findings
@@ -31,20 +32,20 @@ def cpu_feature_findings(listing: Listing, rig: Rig) -> Iterator[Finding]:
     offered = [name for flag, name in _CPU_FEATURES.items() if flags and flag in flags[1].split()]
     if "CPU" in listing.backends and (unused := [name for name in offered if name not in listing.backends["CPU"]]):
         message = f"{listing.program} was built without {', '.join(unused)}, so weights in RAM are computed slowly."
-        yield warning("build-lacks-cpu-features", message, install_command(rig))
+        yield warning(Code.BUILD_LACKS_CPU_FEATURES, message, install_command(rig))
 
 
 def _engine(rig: Rig) -> Iterator[Finding]:
     bindings, listing = find_bindings(), engine_listing()
     if bindings is None or listing is None:
         message = "llama-cpp-python is not installed, so plans are estimates and `rigfit run` cannot work."
-        yield warning("engine-missing", message, install_command(rig))
+        yield warning(Code.ENGINE_MISSING, message, install_command(rig))
         return
     if not bindings.tested:
         message = f"llama-cpp-python is {bindings.version}, and rigfit needs {TESTED_VERSIONS[-1]} to verify and run."
-        yield warning("engine-untested", message, install_command(rig))
+        yield warning(Code.ENGINE_UNTESTED, message, install_command(rig))
     if listing.problem:
-        yield error("engine-broken", f"llama-cpp-python does not start: {listing.problem}", install_command(rig))
+        yield error(Code.ENGINE_BROKEN, f"llama-cpp-python does not start: {listing.problem}", install_command(rig))
     yield from listing_findings(listing, rig, rig.gpus)
     yield from cpu_feature_findings(listing, rig)
 
@@ -52,19 +53,19 @@ def _engine(rig: Rig) -> Iterator[Finding]:
 def _server(rig: Rig, server: Path | None) -> Iterator[Finding]:
     if server is None:
         message = "No llama-server is on PATH, so `rigfit serve` uses llama-cpp-python's: one request at a time."
-        yield Finding("llama-server-missing", message, "Install llama.cpp, or name its server with --llama-server.")
+        yield Finding(Code.LLAMA_SERVER_MISSING, message, "Install llama.cpp, or name its server with --llama-server.")
         return
     try:
         engine = read_engine(server)
     except RigfitError as problem:
-        yield error("llama-server-broken", str(problem), "Install llama.cpp again.")
+        yield error(Code.LLAMA_SERVER_BROKEN, str(problem), "Install llama.cpp again.")
         return
     if engine.is_older:
         message = f"{server} is an older build, {engine.version}. Plans use its flags, but it has no expert cache."
-        yield Finding("llama-server-old", message, "Update llama.cpp.")
+        yield Finding(Code.LLAMA_SERVER_OLD, message, "Update llama.cpp.")
     listing = server_listing(server)
     if listing.problem:
-        yield error("llama-server-broken", listing.problem, "Install llama.cpp again.")
+        yield error(Code.LLAMA_SERVER_BROKEN, listing.problem, "Install llama.cpp again.")
     yield from listing_findings(listing, rig, rig.gpus)
 
 
@@ -76,10 +77,10 @@ def _driver(rig: Rig) -> Iterator[Finding]:
     cards = read_nvidia_cards()
     if on_bus and not cards and not rig.gpus:
         remedy = "Install NVIDIA's driver (R580 at most for Pascal), and see that nvidia-smi works."
-        yield warning("driver-missing", "There is an NVIDIA card on the PCI bus, but no driver answers.", remedy)
+        yield warning(Code.DRIVER_MISSING, "There is an NVIDIA card on the PCI bus, but no driver answers.", remedy)
     if "CUDA_VISIBLE_DEVICES" in os.environ and (hidden := len(cards) - sum(bool(gpu.uuid) for gpu in rig.gpus)) > 0:
         message = f"CUDA_VISIBLE_DEVICES hides {hidden} of {len(cards)} NVIDIA cards."
-        yield Finding("cards-hidden", message, "unset CUDA_VISIBLE_DEVICES")
+        yield Finding(Code.CARDS_HIDDEN, message, "unset CUDA_VISIBLE_DEVICES")
 
 
 def _card(gpu: Gpu) -> Iterator[Finding]:
@@ -88,15 +89,15 @@ def _card(gpu: Gpu) -> Iterator[Finding]:
         return
     if gpu.link_gbs <= card.link_gbs / 4:
         message = f"{name} has a link of {gpu.link_gbs:.1f} GB/s, and could have {card.link_gbs:.1f}."
-        yield warning("narrow-link", message, "For faster prompts with weights in RAM, use a slot with more lanes.")
+        yield warning(Code.NARROW_LINK, message, "For faster prompts with weights in RAM, use a slot with more lanes.")
     if gpu.ecc and card.compute_capability in ((5, 2), (6, 1), (7, 5), (8, 6), (8, 9)):  # HBM has ECC at no cost
         message = f"{name} has ECC on, which takes about 6% of its memory."
-        yield Finding("ecc-on", message, f"sudo nvidia-smi -i {gpu.uuid or gpu.pci_address} -e 0, then reboot")
+        yield Finding(Code.ECC_ON, message, f"sudo nvidia-smi -i {gpu.uuid or gpu.pci_address} -e 0, then reboot")
     if gpu.display:
         message = f"{name} drives a display, so plans leave more of it free."
-        yield Finding("display-in-use", message, "Move the monitor to another GPU.")
+        yield Finding(Code.DISPLAY_IN_USE, message, "Move the monitor to another GPU.")
     if (taken := idle_bytes(card.family, card.total_bytes) - gpu.free_bytes) > GIB:
-        yield warning("gpu-in-use", f"Other programs hold {show_size(taken)} of {name}.", "Close them.")
+        yield warning(Code.GPU_IN_USE, f"Other programs hold {show_size(taken)} of {name}.", "Close them.")
 
 
 def _host(rig: Rig) -> Iterator[Finding]:
@@ -106,25 +107,25 @@ def _host(rig: Rig) -> Iterator[Finding]:
         yield from policy_obstacles()
     if machine.bandwidth_gbs < SLOW_RAM_GBS and machine.cores >= _CORES_TO_FILL_RAM:
         message = f"RAM measures as {machine.bandwidth_gbs:.0f} GB/s, which is one channel's worth or a BIOS default."
-        yield warning("slow-ram", message, "Fill every channel, turn on XMP or EXPO, then: rigfit rig --measure")
+        yield warning(Code.SLOW_RAM, message, "Fill every channel, turn on XMP or EXPO, then: rigfit rig --measure")
     if machine.memlock_bytes is not None and machine.memlock_bytes < machine.ram_bytes // 2:
         message = f"The memlock limit is {show_size(machine.memlock_bytes)}. That matters only to commands with mlock."
-        yield Finding("memlock-low", message, "ulimit -l unlimited")
+        yield Finding(Code.MEMLOCK_LOW, message, "ulimit -l unlimited")
 
 
 def _settings() -> Iterator[Finding]:
     if names := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
         message = f"llama-server reads {', '.join(names)}, which can change a pasted command behind its back."
-        yield warning("inherited-settings", message, f"unset {' '.join(names)}")
+        yield warning(Code.INHERITED_SETTINGS, message, f"unset {' '.join(names)}")
     folder = data_folder()
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        yield error("home-unwritable", f"Presets cannot be saved in {folder}.", "Set RIGFIT_HOME to another folder.")
+        yield error(Code.HOME_UNWRITABLE, f"Presets cannot be saved in {folder}.", "Set RIGFIT_HOME to another folder.")
 
 
 def examine(rig: Rig, server: Path | None) -> list[Finding]:
     """Return the findings, the gravest first."""
     cards = [finding for gpu in rig.gpus for finding in _card(gpu)]
-    detection = [finding for finding in rig.findings if finding.code != "devices-unlisted"]  # told in full below
+    detection = [finding for finding in rig.findings if finding.code != Code.DEVICES_UNLISTED]  # told in full below
     found = [*detection, *_engine(rig), *_server(rig, server), *_driver(rig), *cards, *_host(rig), *_settings()]
     return sorted(dict.fromkeys(found), key=lambda finding: ("error", "warning", "note").index(finding.severity))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from fit.codes import Code
 from fit.costing import assess
 from fit.findings import Finding
 from fit.hardware.rig import Rig
@@ -35,7 +36,9 @@ def with_cores(rig: Rig, threads: int | None) -> Rig:
     """Where the cores are only assumed, the user's thread count is the better evidence."""
     if not rig.cores_assumed or not threads or threads <= rig.host.cores:
         return rig
-    note = Finding("cores-from-threads", f"{threads} threads were asked for, so {threads} cores are assumed instead.")
+    note = Finding(
+        Code.CORES_FROM_THREADS, f"{threads} threads were asked for, so {threads} cores are assumed instead."
+    )
     return replace(rig, host=replace(rig.host, cores=threads), findings=(*rig.findings, note))
 
 

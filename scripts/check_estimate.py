@@ -95,7 +95,7 @@ def errors(plan: Plan, counter: DryRunner) -> Iterator[Error]:
         over = (use.weights_bytes - count.weights, use.cache_bytes - count.cache, use.compute_bytes - count.compute)
         case = (
             f"{use.name} of {dict(zip(placement.devices, placement.tensor_split, strict=True))}, "
-            f"{len(placement.layer_devices) - placement.gpu_layers} layer_devices in RAM, {len(placement.rules)} rules, "
+            f"{len(placement.layer_devices) - placement.gpu_layers} layers in RAM, {len(placement.rules)} rules, "
             f"-c {settings.context} -np {settings.n_parallel} -ub {settings.ubatch} {settings.cache_k}"
             f"{' unified' * settings.unified_cache}{' with expert cache' * bool(settings.moe_cache)}: "
             f"{[round(size / MIB, 1) for size in over]} MiB over, compute {count.compute // MIB}"

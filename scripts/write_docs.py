@@ -1,4 +1,4 @@
-"""Write docs/commands.md from the commands' own help, and with --picture the README's picture of a plan.
+"""Write the reference pages from the code, and with --picture the README's picture of a plan.
 
 python -m scripts.write_docs [--picture]
 """
@@ -18,6 +18,7 @@ from rich.console import Console
 from rich.terminal_theme import MONOKAI
 from rich.text import Text
 
+from fit.codes import Code
 from rigfit.cli.app import build_app
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
@@ -34,6 +35,13 @@ _INTRODUCTION = """# Commands
 
 `rigfit --version` prints the version, and `rigfit --install-completion` sets up shell completion. `RIGFIT_HOME` moves
 all that rigfit stores. [Models](models.md) has the forms of MODEL, and [Rigs](rigs.md) how sizes are read.
+"""
+_FINDINGS_INTRODUCTION = """# Finding codes
+
+<!-- Written by `python -m scripts.write_docs`. Change fit/codes.py, not this page. -->
+
+A finding is a reason, a warning or a remedy. Its `code` stays the same in every release, so a program can match on it.
+Its message may change.
 """
 _SVG = """<svg viewBox="0 0 {width} {height}" xmlns="http://www.w3.org/2000/svg" xml:space="preserve">
 <style>
@@ -108,6 +116,11 @@ def commands_page() -> str:
     return "\n".join(parts)
 
 
+def findings_page() -> str:
+    rows = "".join(f"| `{code}` | {code.meaning} |\n" for code in sorted(Code))
+    return f"{_FINDINGS_INTRODUCTION}\n| Code | Meaning |\n|---|---|\n{rows}"
+
+
 def picture() -> str:
     env = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
     env |= {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}
@@ -119,5 +132,6 @@ def picture() -> str:
 
 if __name__ == "__main__":
     (DOCS / "commands.md").write_text(commands_page(), encoding="utf-8")
+    (DOCS / "findings.md").write_text(findings_page(), encoding="utf-8")
     if "--picture" in sys.argv:
         (DOCS / "plan.svg").write_text(picture(), encoding="utf-8")

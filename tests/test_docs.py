@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts.write_docs import commands, commands_page
+from scripts.write_docs import commands, commands_page, findings_page
 
 ROOT = Path(__file__).parent.parent
 WALK_THROUGHS = sorted(page for page in (ROOT / "examples").glob("*.md") if page.stem != "README")
@@ -22,6 +22,10 @@ def blocks(page, language):
 
 def test_the_commands_page_is_current():
     assert (ROOT / "docs" / "commands.md").read_text() == commands_page(), "run: python -m scripts.write_docs"
+
+
+def test_the_findings_page_is_current():
+    assert (ROOT / "docs" / "findings.md").read_text() == findings_page(), "run: python -m scripts.write_docs"
 
 
 def test_every_released_flag_is_still_there():

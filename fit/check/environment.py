@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.rig import Gpu, Rig
 from fit.llamacpp.options import is_secret, known_options, negated_variable
@@ -39,11 +40,11 @@ def _is_dead(name: str) -> bool:
 def variable_findings(variables: Mapping[str, str], rig: Rig) -> Iterator[Finding]:
     for name in filter(_is_dead, variables):
         yield warning(
-            "dead-variable", f"{name} does nothing: the current engine has no use for it.", _DEAD.get(name, "")
+            Code.DEAD_VARIABLE, f"{name} does nothing: the current engine has no use for it.", _DEAD.get(name, "")
         )
     if variables.get(MANAGED_MEMORY, "0") != "0" and any(not gpu.card.unified for gpu in rig.gpus):
         message = f"With {MANAGED_MEMORY}, what overflows a card is paged through RAM: it loads, and then crawls."
-        yield warning("managed-memory", message, "Leave it out, and place the overflow with -ot.")
+        yield warning(Code.MANAGED_MEMORY, message, "Leave it out, and place the overflow with -ot.")
 
 
 def kept_variables(variables: Mapping[str, str]) -> dict[str, str]:
@@ -71,7 +72,7 @@ def visible_rig(rig: Rig, variables: Mapping[str, str]) -> Rig:
     findings = rig.findings
     if len(chosen) < max(len(cards), len(entries)):
         message = f"{VISIBLE}={variables[VISIBLE][:80]} leaves {len(chosen)} of this rig's {len(cards)} cards in sight."
-        findings += (Finding("cards-hidden", message),)
+        findings += (Finding(Code.CARDS_HIDDEN, message),)
     mask = ",".join(gpu.uuid or str(index) for index, gpu in chosen.items())
     env = dict(rig.env) | {name: variables[name] for name in (ORDER,) if name in variables} | {VISIBLE: mask}
     others = [gpu for gpu in rig.gpus if gpu not in cards]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.numa import reach
 from fit.hardware.rig import HOST
@@ -32,10 +33,10 @@ def _unmatched_rules(command: Command, plan: Plan) -> Iterator[Finding]:
     for origin, rule in idle.items():
         if rule_effects(model, [rule])[0]:
             message = f"{origin[:120]} moves nothing: earlier rules take all that it matches."
-            yield warning("rule-matches-nothing", message, "The first match wins: put the narrower rule first.")
+            yield warning(Code.RULE_MATCHES_NOTHING, message, "The first match wins: put the narrower rule first.")
         else:
             message = f"{origin[:120]} matches no tensor of this model.{pipelining}"
-            yield warning("rule-matches-nothing", message, "`rigfit inspect` shows what the model holds.")
+            yield warning(Code.RULE_MATCHES_NOTHING, message, "`rigfit inspect` shows what the model holds.")
 
 
 def _idle_vram(command: Command, plan: Plan) -> Iterator[Finding]:
@@ -48,7 +49,7 @@ def _idle_vram(command: Command, plan: Plan) -> Iterator[Finding]:
     if idle >= IDLE_WORTH_SAYING and size >= IDLE_WORTH_SAYING // 8:
         what = "experts" if 2 * sum(t.size for t in in_ram if t.role is Role.EXPERT) > size else "weights"
         message = f"{show_size(idle)} of VRAM sits idle while {show_size(size)} of {what} are read from RAM."
-        yield warning("idle-vram", message, "`rigfit plan` fills it.")
+        yield warning(Code.IDLE_VRAM, message, "`rigfit plan` fills it.")
 
 
 def _context(command: Command, plan: Plan) -> Iterator[Finding]:
@@ -57,13 +58,13 @@ def _context(command: Command, plan: Plan) -> Iterator[Finding]:
     if not command.context and settings.context > USUAL_CONTEXT and cache >= GIB:
         asked = "that the command never asks for" if command.context is None else "that -c 0 stands for"
         message = f"{show_size(cache)} holds a context of {settings.context} tokens {asked}: the model's longest."
-        yield warning("oversized-context", message, f"Set -c to what you use, such as -c {USUAL_CONTEXT}.")
+        yield warning(Code.OVERSIZED_CONTEXT, message, f"Set -c to what you use, such as -c {USUAL_CONTEXT}.")
     elif trained and settings.context > trained * settings.n_parallel and not _stretches(command):
         message = f"-c {settings.context} is more than can be used: a slot stops at the model's {trained} tokens."
-        yield warning("oversized-context", message, f"Set -c {trained * settings.n_parallel} or less.")
+        yield warning(Code.OVERSIZED_CONTEXT, message, f"Set -c {trained * settings.n_parallel} or less.")
     if settings.streams > 1:
         message = f"-c is shared out: each of the {settings.n_parallel} slots holds {settings.n_ctx_seq} tokens."
-        yield Finding("context-per-slot", message)
+        yield Finding(Code.CONTEXT_PER_SLOT, message)
 
 
 def _stretches(command: Command) -> bool:
@@ -78,7 +79,7 @@ def _fit(command: Command, plan: Plan) -> Iterator[Finding]:
     changes = ["shrink the context"] * (command.context is None) + ["move layers or experts to RAM"] * (not placed)
     if command.fit and changes and min(left) < FIT_MARGIN:
         yield warning(
-            "fit-would-change",
+            Code.FIT_WOULD_CHANGE,
             f"--fit is on, so llama-server would {' or '.join(changes)}. These figures are for --fit off.",
             "Give -c and -ngl, or add --fit off.",
         )
@@ -88,9 +89,9 @@ def _tensor_split(command: Command, plan: Plan) -> Iterator[Finding]:
     devices, shares = plan.launch.placement.devices, command.tensor_split
     if any(shares[len(devices) :]):
         message = f"-ts has {len(shares)} values, but the devices in use number {len(devices)}. The rest are ignored."
-        yield warning("tensor-split-length", message)
+        yield warning(Code.TENSOR_SPLIT_LENGTH, message)
     elif any(shares) and len(shares) < len(devices):
-        yield warning("tensor-split-length", f"-ts has no value for {devices[len(shares)]}, which gets no layers.")
+        yield warning(Code.TENSOR_SPLIT_LENGTH, f"-ts has no value for {devices[len(shares)]}, which gets no layers.")
 
 
 def _threads(command: Command, plan: Plan) -> Iterator[Finding]:
@@ -98,23 +99,25 @@ def _threads(command: Command, plan: Plan) -> Iterator[Finding]:
     cores = reach(plan.job.rig.host, settings.numa).cores
     if settings.threads > cores * THREADS_PER_CORE:
         message = f"{settings.threads} threads have {cores} cores to run on, and wait for each other."
-        yield warning("too-many-threads", message, f"Use -t {cores}.")
+        yield warning(Code.TOO_MANY_THREADS, message, f"Use -t {cores}.")
 
 
 def _saved_state(command: Command, plan: Plan) -> Iterator[Finding]:
     host = plan.devices[-1]
     if 0 < host.shortfall_bytes <= (saved := saved_bytes(host)):
         message = f"RAM holds the model, but not the {show_size(saved)} that saved prompts and checkpoints may grow to."
-        yield warning("saved-state-too-large", message, "Lower --cache-ram or --ctx-checkpoints.")
+        yield warning(Code.SAVED_STATE_TOO_LARGE, message, "Lower --cache-ram or --ctx-checkpoints.")
 
 
 def _draft(command: Command, plan: Plan) -> Iterator[Finding]:
     holder = plan.launch.settings.draft_device
     if command.draft and holder and len(command.draft_devices or ()) > 1:
         message = f"The draft model is counted whole on {holder}, but this command spreads it over several GPUs."
-        yield warning("draft-spread", message, f"Use --spec-draft-device {holder}, so that these figures hold.")
+        yield warning(Code.DRAFT_SPREAD, message, f"Use --spec-draft-device {holder}, so that these figures hold.")
     elif command.draft and not holder and not any(command.tensor_split):
         message = "The draft model is split by the memory that the model leaves free, but is counted as the model is."
-        yield warning("draft-spread", message, "Add -ts or --spec-draft-device, so that these figures hold.")
+        yield warning(Code.DRAFT_SPREAD, message, "Add -ts or --spec-draft-device, so that these figures hold.")
     if command.draft or command.mtp:
-        yield Finding("draft-gain-not-modelled", "The speeds leave out what drafting gains, which depends on the text.")
+        yield Finding(
+            Code.DRAFT_GAIN_NOT_MODELLED, "The speeds leave out what drafting gains, which depends on the text."
+        )

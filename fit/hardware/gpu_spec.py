@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.catalogue import (
     CatalogueRow,
@@ -48,7 +49,7 @@ class Description:
 
 def guess_warning(name: str) -> Finding:
     message = f"{name} is not in the catalogue, so its speed is a guess."
-    return warning("unknown-card", message, "Give its bandwidth and tflops in a rig file.")
+    return warning(Code.UNKNOWN_CARD, message, "Give its bandwidth and tflops in a rig file.")
 
 
 def unlisted_entry(name: str, total: int, capability: tuple[int, int] | None, *, deliberate: bool) -> CatalogueRow:
@@ -73,10 +74,10 @@ def doubts(name: str, entry: CatalogueRow, free: int | None, *, sized: bool = Fa
         return [guess_warning(name)]
     if free is not None and free > card.total_bytes and not card.unified:
         message = f"{show_size(free)} free is more than a {card.name} has ({show_size(card.total_bytes)})."
-        return [warning("free-above-total", message, "Give the free figure of `llama-server --list-devices`.")]
+        return [warning(Code.FREE_ABOVE_TOTAL, message, "Give the free figure of `llama-server --list-devices`.")]
     others = [other.card.name for other in variants(name) if other.sold_gb != entry.sold_gb]
     if free is None and others and not sized:
-        return [Finding("card-size-assumed", f"Took {name} as the {card.name}. There is also the {others[0]}.")]
+        return [Finding(Code.CARD_SIZE_ASSUMED, f"Took {name} as the {card.name}. There is also the {others[0]}.")]
     return []
 
 
@@ -87,7 +88,7 @@ def backend_findings(gpus: Iterable[Gpu]) -> list[Finding]:
         return []
     message = f"The {others[0].card.name} is called {others[0].name} here, but its real backend is not CUDA."
     remedy = 'For the real names, plan on that machine, or set device = "ROCm" or "Vulkan" in a rig file.'
-    return [warning("device-name-assumed", message, remedy)]
+    return [warning(Code.DEVICE_NAME_ASSUMED, message, remedy)]
 
 
 def _numbered(gpus: Iterable[Gpu]) -> tuple[Gpu, ...]:
@@ -159,7 +160,7 @@ def _assumed_host(ram: int, bandwidth_gbs: float | None, cores: int | None) -> t
         return host, ()
     options = ["--ram-bandwidth"] * (bandwidth_gbs is None) + ["--threads"] * (cores is None)
     remedy = f"Set {' and '.join(options)}, or use a rig file."
-    return host, (Finding("host-assumed", f"Assumed {' and '.join(assumed)}.", remedy),)
+    return host, (Finding(Code.HOST_ASSUMED, f"Assumed {' and '.join(assumed)}.", remedy),)
 
 
 def adjusted(host: Host, given: Mapping[str, Any]) -> Host:

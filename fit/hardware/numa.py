@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.rig import Gpu, Host, NumaNode, Rig
 from fit.launch import NumaPolicy
@@ -78,7 +79,7 @@ def _bind_reason(host: Host, node: NumaNode, first_gpu: Gpu | None, host_bytes: 
     if len(_working(host)) == 1:
         gain = "no page lands on a node without CPUs, such as a GPU's own memory"
     return Finding(
-        "numa-bind",
+        Code.NUMA_BIND,
         f"Bound to NUMA node {node.id}{beside}, with its {node.cores} cores: "
         f"the {show_size(host_bytes)} in RAM fit there, so {gain}.",
     )
@@ -88,7 +89,7 @@ def balancing_findings(host: Host) -> tuple[Finding, ...]:
     if not host.numa_balancing:
         return ()
     message = "The kernel's numa_balancing is on. It moves pages while the model runs, which slows it."
-    return (warning("numa-balancing", message, "sudo sysctl kernel.numa_balancing=0"),)
+    return (warning(Code.NUMA_BALANCING, message, "sudo sysctl kernel.numa_balancing=0"),)
 
 
 def choose_numa(rig: Rig, first_gpu: Gpu | None, host_bytes: int) -> NumaChoice:
@@ -106,5 +107,5 @@ def choose_numa(rig: Rig, first_gpu: Gpu | None, host_bytes: int) -> NumaChoice:
     if len(working) == 1:
         return NumaChoice(NumaPolicy(), host.cores, balancing_findings(host))
     why = "one node has too few of the memory channels" if fits else f"no one node holds {show_size(host_bytes)}"
-    reason = Finding("numa-interleave", f"RAM is interleaved over {len(working)} NUMA nodes: {why}.")
+    reason = Finding(Code.NUMA_INTERLEAVE, f"RAM is interleaved over {len(working)} NUMA nodes: {why}.")
     return NumaChoice(spread, host.cores, (reason, *balancing_findings(host)))

@@ -3,6 +3,7 @@
 import re
 import shlex
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.rig import Rig
 from fit.placement import Placement
@@ -41,14 +42,16 @@ def worker_commands(rig: Rig, placement: Placement) -> list[list[str]]:
 
 def remote_findings(rig: Rig, placement: Placement) -> tuple[Finding, ...]:
     findings = [
-        Finding("rpc-worker", f"The worker at {endpoint} must be running first.", shlex.join(worker_command(endpoint)))
+        Finding(
+            Code.RPC_WORKER, f"The worker at {endpoint} must be running first.", shlex.join(worker_command(endpoint))
+        )
         for endpoint in endpoints(rig, placement)
     ]
     if findings:
         message = "RPC has no authentication and no encryption: whoever reaches a worker's port can take it over."
-        findings.append(warning("rpc-no-authentication", message, "Use a private network or an SSH tunnel."))
+        findings.append(warning(Code.RPC_NO_AUTHENTICATION, message, "Use a private network or an SSH tunnel."))
     if unused := [gpu.name for gpu in rig.gpus if gpu.remote and gpu.name not in placement.devices]:
         findings.append(
-            Finding("rpc-unused", f"Left out {', '.join(unused)}: the plan is no faster with remote devices.")
+            Finding(Code.RPC_UNUSED, f"Left out {', '.join(unused)}: the plan is no faster with remote devices.")
         )
     return tuple(findings)

@@ -3,6 +3,7 @@
 import ipaddress
 from collections.abc import Iterator, Sequence
 
+from fit.codes import Code
 from fit.findings import Finding, error, warning
 from fit.llamacpp.engine import Engine
 from fit.llamacpp.options import Given, is_secret, similar_flag
@@ -44,19 +45,23 @@ def spelling_findings(given: Sequence[Given], engine: Engine) -> Iterator[Findin
     for place, use in enumerate(given):
         if _is_removed(use, engine) and use.option:
             yield error(
-                "removed-flag", f"{use.spelling} was removed: llama-server exits on it.", use.option.instead or ""
+                Code.REMOVED_FLAG, f"{use.spelling} was removed: llama-server exits on it.", use.option.instead or ""
             )
         elif use.option is None:
             yield from _unknown(use, given[place - 1] if place else None, engine)
         elif use.slip:
-            yield error("old-spelling", f"llama-server exits on {use.spelling} as it is written.", f"Write {use.slip}.")
+            yield error(
+                Code.OLD_SPELLING, f"llama-server exits on {use.spelling} as it is written.", f"Write {use.slip}."
+            )
         elif use.spelling.startswith("-") and not engine.knows(_as_listed(use)):
-            yield error("unknown-flag", f"This llama-server has no {use.spelling}, and exits on it.", "Update it.")
+            yield error(Code.UNKNOWN_FLAG, f"This llama-server has no {use.spelling}, and exits on it.", "Update it.")
         if use.name in _NOT_COUNTED:
-            yield warning("not-counted", f"{use.spelling} can change the memory that is needed, and is not counted.")
+            yield warning(Code.NOT_COUNTED, f"{use.spelling} can change the memory that is needed, and is not counted.")
         if use.name == "--api-key" or (use.spelling.startswith("-") and use.values and is_secret(use.name)):
             remedy = f"Put your key's file in place of {KEY_PLACEHOLDER[1]}." * (use.name == "--api-key")
-            yield Finding("secret-hidden", f"The value of {use.spelling} is left out of all that is printed.", remedy)
+            yield Finding(
+                Code.SECRET_HIDDEN, f"The value of {use.spelling} is left out of all that is printed.", remedy
+            )
     yield from _open_port(given)
 
 
@@ -73,11 +78,13 @@ def _unknown(given: Given, before: Given | None, engine: Engine) -> Iterator[Fin
     if not given.spelling.startswith("-"):
         # The word itself is not shown: it may be the second half of a key.
         where = f"after {before.spelling}" if before and before.spelling.startswith("-") else "among the flags"
-        yield error("stray-argument", f"llama-server exits on a stray word {where}.", "Quote a value that has spaces.")
+        yield error(
+            Code.STRAY_ARGUMENT, f"llama-server exits on a stray word {where}.", "Quote a value that has spaces."
+        )
     elif engine.flags is None or not engine.knows(_as_listed(given)):
         similar = similar_flag(given.spelling[:60])
         remedy = f"Did you mean {similar}?" if similar else "Leave it out, unless your build has it."
-        yield warning("unknown-flag", f"llama-server has no {given.spelling[:60]}, and exits on it.", remedy)
+        yield warning(Code.UNKNOWN_FLAG, f"llama-server has no {given.spelling[:60]}, and exits on it.", remedy)
 
 
 def _open_port(given: Sequence[Given]) -> Iterator[Finding]:
@@ -86,7 +93,7 @@ def _open_port(given: Sequence[Given]) -> Iterator[Finding]:
     if hosts and not (last.get("--api-key") or last.get("--api-key-file")):
         port = f", port {last['--port']}," if "--port" in last else ""
         yield warning(
-            "open-port-no-key",
+            Code.OPEN_PORT_NO_KEY,
             f"The server listens on {hosts[0]}{port} with no API key: anyone on that network can use it.",
             "Add --api-key-file FILE, or listen on 127.0.0.1.",
         )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.launch import NumaPolicy, Settings
 from fit.llamacpp.engine import Engine
@@ -236,7 +237,7 @@ def _wants_projector(values: Values) -> bool:
     wanted = values.switch("--mmproj-auto", True)
     if wanted and not named and values.last("--hf-repo"):
         message = "With -hf, llama-server also loads the repository's projector, if it has one. It is not counted."
-        values.findings.append(warning("not-counted", message, "Name it with --mmproj, or add --no-mmproj."))
+        values.findings.append(warning(Code.NOT_COUNTED, message, "Name it with --mmproj, or add --no-mmproj."))
     return wanted
 
 
@@ -251,7 +252,7 @@ def _draft_kinds(values: Values) -> tuple[list[str], tuple[str, ...]]:
     others = [kind for kind in kinds if kind not in ("none", "draft-mtp", "draft-simple")]
     if others:
         message = f"--spec-type {others[0][:40]} keeps logits for each token that it drafts. They are not counted."
-        values.findings.append(warning("not-counted", message))
+        values.findings.append(warning(Code.NOT_COUNTED, message))
     return kinds, ("--spec-type", ",".join(others)) if others else ()
 
 
@@ -266,7 +267,7 @@ def _loras(values: Values) -> tuple[str, ...]:
         entries = csv_row(given)
         if given.name == "--lora-scaled":
             message = "The commands shown here load each LoRA at scale 1, which takes the same memory."
-            values.findings.append(warning("lora-scale-dropped", message, "Put your --lora-scaled back in."))
+            values.findings.append(warning(Code.LORA_SCALE_DROPPED, message, "Put your --lora-scaled back in."))
             entries = [entry.rpartition(":")[0] or entry for entry in entries]
         files += entries
     return tuple(files)

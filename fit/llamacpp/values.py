@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.llamacpp.options import AUTO_WORDS, FALSE_WORDS, TRUE_WORDS, Given
 from gguf_tools.errors import InputError
@@ -81,5 +82,5 @@ class Values:
             raise refusal(given, f"is not between {least} and {most}")
         if given.value[match.end() :].strip():
             message = f"llama-server reads {given.spelling} {given.value[:40]} as {number}."
-            self.findings.append(warning("number-cut-short", message, "Write the whole number, in digits only."))
+            self.findings.append(warning(Code.NUMBER_CUT_SHORT, message, "Write the whole number, in digits only."))
         return number

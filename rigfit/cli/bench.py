@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from fit.codes import Code
 from fit.findings import Finding
 from fit.quantities import parse_context
 from gguf_tools.errors import InputError
@@ -129,7 +130,9 @@ def _kept(
         return report
     if own:
         return replace(report, saved_to=write_preset(own, best, force=True, sampling=sampling))
-    finding = Finding("not-saved", "The winner was not saved.", "Pass --save NAME, or tune a preset without options.")
+    finding = Finding(
+        Code.NOT_SAVED, "The winner was not saved.", "Pass --save NAME, or tune a preset without options."
+    )
     return replace(report, findings=(*report.findings, finding))
 
 

@@ -1,6 +1,5 @@
 """`rigfit inspect`."""
 
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -20,7 +19,7 @@ def inspect(model: ModelArgument, tensors: Tensors = False, metadata: Metadata =
     files = read_files(model)
     facts, findings = summarize(files), model_findings(files.model)
     if as_json:
-        print_json({"format": 1, **facts, "findings": [asdict(finding) for finding in findings]})
+        print_json({"format": 1, **facts, "findings": [finding.to_dict() for finding in findings]})
         return
     show_summary(facts, findings)
     if metadata:

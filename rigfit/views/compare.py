@@ -7,6 +7,7 @@ from pathlib import PurePath
 from rich.table import Table
 from rich.text import Text
 
+from fit.codes import Code
 from fit.compare import Compared, Comparison
 from fit.findings import Finding, Severity
 from fit.units import show_size
@@ -77,10 +78,10 @@ def _notes(comparison: Comparison) -> list[Finding]:
     plans = [candidate.plan for candidate in comparison.candidates]
     deciding = [plan for plan in plans if plan.fits] or plans
     counted = "counted by the engine" if all(plan.verified for plan in deciding) else "estimated"
-    notes = [Finding("basis", f"Memory is {counted}. Speeds are modelled, not measured.")]
+    notes = [Finding(Code.BASIS, f"Memory is {counted}. Speeds are modelled, not measured.")]
     if any(plan.job.model.origin is Origin.EXAMPLE for plan in plans):
         notes.append(
-            Finding("example-model", "Examples are generated from published shapes; real quants differ a little.")
+            Finding(Code.EXAMPLE_MODEL, "Examples are generated from published shapes; real quants differ a little.")
         )
     if best := comparison.recommended:
         notes += [finding for finding in best.plan.findings if finding.severity is not Severity.NOTE]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from rich.table import Table
@@ -21,7 +20,7 @@ def doctor_json(bindings: Bindings | None, server: Path | None, findings: Sequen
         "format": 1,
         "engine": bindings and bindings.version,
         "llama_server": server and str(server),
-        "findings": [asdict(finding) for finding in findings],
+        "findings": [finding.to_dict() for finding in findings],
     }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
+from fit.codes import Code
 from fit.findings import error
 from fit.plan import Plan
 from rigfit.views.console import console, plain
@@ -59,7 +60,7 @@ def show_listing(folder: Path, presets: Mapping[str, Preset | str]) -> None:
         else:
             table.add_row(name, Text("cannot be read", style="red"))
     out.print(table)
-    if problems := [error("bad-preset", reason) for reason in presets.values() if isinstance(reason, str)]:
+    if problems := [error(Code.BAD_PRESET, reason) for reason in presets.values() if isinstance(reason, str)]:
         out.print(findings_list(problems))
     out.print(Text(f"In {plain(folder)}", style="dim"), soft_wrap=True)
 

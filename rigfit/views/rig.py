@@ -52,7 +52,7 @@ def rig_json(rig: Rig) -> dict[str, object]:
             "numa_nodes": [asdict(node) for node in host.nodes],
         },
         "env": dict(rig.env),
-        "findings": [asdict(finding) for finding in rig.findings],
+        "findings": [finding.to_dict() for finding in rig.findings],
     }
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 from rich.text import Text
 
+from fit.codes import Code
 from fit.findings import warning
 from fit.plan import Plan
 from fit.units import show_size
@@ -31,7 +32,7 @@ def note(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    console(stderr=True).print(findings_list([warning("run", text)]))
+    console(stderr=True).print(findings_list([warning(Code.RUN, text)]))
 
 
 def show_ignored_flags(plan: Plan) -> None:

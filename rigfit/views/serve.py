@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.rig import HOST
 from fit.plan import Plan
@@ -36,7 +37,7 @@ def show_start(plan: Plan, service: Service) -> None:
 
 def show_retry(error: EngineError, plan: Plan) -> None:
     remedy = f"Replanned with more room, and trying once more: {_memory(plan)}."
-    show_findings([warning("out-of-memory", str(error), remedy)])
+    show_findings([warning(Code.OUT_OF_MEMORY, str(error), remedy)])
 
 
 def show_ready(plan: Plan, service: Service) -> None:

@@ -2,6 +2,7 @@
 
 import math
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.rig import Calibration
 from fit.plan import Plan
@@ -30,9 +31,8 @@ def shortfalls(plan: Plan, work: BenchWork, measured: Measurement) -> list[Findi
         if share < SHORTFALL:
             against = "the prediction" if expected is speeds[0] else "the prediction before calibration"
             causes = _CPU_CAUSES if getattr(expected, f"cpu_share_{phase}") >= 0.5 else _GPU_CAUSES
-            findings.append(
-                warning(f"{phase}-shortfall", f"Shortfall: {phase} ran at {share:.0%} of {against}.", causes)
-            )
+            code = Code.DECODE_SHORTFALL if phase == "decode" else Code.PREFILL_SHORTFALL
+            findings.append(warning(code, f"Shortfall: {phase} ran at {share:.0%} of {against}.", causes))
     return findings
 
 

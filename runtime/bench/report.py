@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from fit.codes import Code
 from fit.findings import Finding
 from fit.hardware.rig import Calibration
 from fit.plan import Plan
@@ -46,7 +47,7 @@ class Report:
             "trials": [self._trial(trial) for trial in self.trials],
             "saved_to": self.saved_to and str(self.saved_to),
             "conversations": [dataclasses.asdict(result) for result in self.replays],
-            "findings": [dataclasses.asdict(finding) for finding in self.findings],
+            "findings": [finding.to_dict() for finding in self.findings],
         }
 
     def _trial(self, trial: Trial) -> dict[str, object]:
@@ -65,14 +66,16 @@ def benchmark(plan: Plan, program: Path | None, work: BenchWork, *, calibrate: b
     work, measured = measure(plan, program, work)
     other_cpus = (cpu_seconds_of_others() - others) / (time.monotonic() - start)
     findings, reason = shortfalls(plan, work, measured), why_not_calibrate(plan)
-    if any(finding.code == "decode-shortfall" for finding in findings) and crowded(plan, other_cpus):
+    if any(finding.code == Code.DECODE_SHORTFALL for finding in findings) and crowded(plan, other_cpus):
         reason = f"other programs kept {other_cpus:.1f} CPUs busy"
     calibration = None
     if calibrate and reason:
-        findings.append(Finding("not-calibrated", f"No calibration was stored, because {reason}."))
+        findings.append(Finding(Code.NOT_CALIBRATED, f"No calibration was stored, because {reason}."))
     elif calibrate:
         calibration = calibrated(plan, work, measured)
         path = store_calibration(plan.job.rig, calibration, plan.job.model.name)
-        findings.append(Finding("calibrated", f"Later plans on this rig are calibrated. To undo that, delete {path}"))
+        findings.append(
+            Finding(Code.CALIBRATED, f"Later plans on this rig are calibrated. To undo that, delete {path}")
+        )
     engine = "llama-server" if program else "python"
     return Report(plan, engine, work, measured, predicted(plan, work), tuple(findings), calibration)

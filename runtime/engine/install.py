@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.rig import Family, Gpu, Rig
 from fit.job import Job
@@ -87,7 +88,7 @@ def _pascal_note(capability: Capability | None, capabilities: Sequence[Capabilit
 def unseen_card(program: str, name: str, capability: Capability | None, all_cards: Sequence[Capability]) -> Finding:
     """Report an NVIDIA card that the driver has and a build does not."""
     message = f"{program} does not see the {name}, so it is left out.{_pascal_note(capability, all_cards)}"
-    return warning("build-lacks-card", message, _build_command(program, _cuda_options(all_cards)))
+    return warning(Code.BUILD_LACKS_CARD, message, _build_command(program, _cuda_options(all_cards)))
 
 
 def _can_use(listing: "Listing", gpu: Gpu) -> bool:
@@ -109,7 +110,7 @@ def listing_findings(listing: "Listing", rig: Rig, gpus: Sequence[Gpu]) -> tuple
     names = ", ".join(f"{gpu.name} ({gpu.card.name})" for gpu in unusable)
     note = _pascal_note(min(_capabilities(unusable), default=None), _capabilities(rig.gpus))
     message = f"This build of {listing.program} cannot use {names}.{note}"
-    return (warning("build-lacks-card", message, _build_command(listing.program, _options(rig))),)
+    return (warning(Code.BUILD_LACKS_CARD, message, _build_command(listing.program, _options(rig))),)
 
 
 @functools.cache  # `compare` and `bench --tune` plan many times, and each listing starts every card
@@ -131,5 +132,5 @@ def build_findings(job: Job, launch: Launch) -> tuple[Finding, ...]:
     capabilities = _capabilities(gpus)
     if note := _pascal_note(min(capabilities, default=None), capabilities):
         command = _build_command(PYTHON_ENGINE if engine.python else "llama-server", _options(rig))
-        return (Finding("needs-cuda-12", note.strip(), command),)
+        return (Finding(Code.NEEDS_CUDA_12, note.strip(), command),)
     return ()

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Literal
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.units import show_size
 from gguf_tools.assemble import Files
@@ -90,30 +91,32 @@ def model_findings(model: Model) -> tuple[Finding, ...]:
         message = (
             f"{model.source} is a header generated from published shapes: no weights, and an approximate quant mix."
         )
-        findings.append(Finding("example-model", message, "Plan again with the real file before you rely on it."))
+        findings.append(Finding(Code.EXAMPLE_MODEL, message, "Plan again with the real file before you rely on it."))
     if model.origin is Origin.REMOTE:
         message = f"Only the headers were fetched. The model's {show_size(model.size)} are not downloaded yet."
         remedy = f"`rigfit run` and `rigfit serve` download it to {Path(model.path).parent}"
-        findings.append(Finding("not-downloaded", message, remedy))
+        findings.append(Finding(Code.NOT_DOWNLOADED, message, remedy))
     if missing := sum(shard.missing for shard in model.shards):
         amount = f", with {show_size(missing)} missing" if missing > len(model.shards) else ""
         message = (
             f"The download is incomplete{amount}: it is in progress, or was cut off. "
             "Its headers are whole, so these figures hold."
         )
-        findings.append(warning("download-in-progress", message, "Let it finish, or resume it, before you run it."))
+        findings.append(warning(Code.DOWNLOAD_IN_PROGRESS, message, "Let it finish, or resume it, before you run it."))
     if unknown := sorted({tensor.type.id for tensor in model.tensors} - known_types().keys()):
         message = (
             f"The llama.cpp that rigfit knows cannot load tensor type {', '.join(map(str, unknown[:8]))}. "
             "Those tensors are sized from their offsets."
         )
-        findings.append(warning("unknown-tensor-type", message, "Run it with the fork or newer build it was made for."))
+        findings.append(
+            warning(Code.UNKNOWN_TENSOR_TYPE, message, "Run it with the fork or newer build it was made for.")
+        )
     for key, limit in _ENGINE_LIMITS.items():
         if model.number(key) > limit:
             message = (
                 f"The llama.cpp that rigfit knows cannot load a {key} of {model.number(key)}: its limit is {limit}."
             )
             findings.append(
-                warning("past-engine-limit", message, "Run it with the fork or newer build it was made for.")
+                warning(Code.PAST_ENGINE_LIMIT, message, "Run it with the fork or newer build it was made for.")
             )
     return tuple(findings)

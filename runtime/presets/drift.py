@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.rig import HOST, Gpu, Rig
 from fit.hardware.rpc import endpoints
@@ -57,7 +58,9 @@ def with_cores_here(plan: Plan) -> Plan:
     settings, cores = plan.launch.settings, usable_cores()
     if plan.job.request.threads or settings.threads <= cores:
         return plan
-    finding = warning("fewer-cores", f"Using {cores} threads in place of {settings.threads}: there are no more cores.")
+    finding = warning(
+        Code.FEWER_CORES, f"Using {cores} threads in place of {settings.threads}: there are no more cores."
+    )
     settings = replace(settings, threads=cores, batch_threads=min(cores, settings.batch_threads))
     return replace(plan, launch=replace(plan.launch, settings=settings), findings=(finding, *plan.findings))
 
@@ -153,7 +156,7 @@ def unmet_request(preset: Preset) -> list[Finding]:
     }
     unmet = [f"{key} {used}, not {wanted}" for key, (wanted, used) in pairs.items() if wanted not in (None, used)]
     message = f"The preset's [settings] differ from its [request], and they are what is used: {'; '.join(unmet)}."
-    return [warning("request-differs", message, "Pass --replan to follow [request].")] if unmet else []
+    return [warning(Code.REQUEST_DIFFERS, message, "Pass --replan to follow [request].")] if unmet else []
 
 
 def missing_features(launch: Launch, job: Job) -> list[str]:

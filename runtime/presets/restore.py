@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fit.check.refusals import refuse_cache
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.rig import Rig
 from fit.hardware.rpc import endpoints
@@ -65,7 +66,7 @@ def saved_plan(preset: Preset, engine: Engine) -> Plan:
     if not changes:
         plan = assess_launch(job, _replayed(preset, preset.launch, job.model))
         return replace(plan, findings=(*drift.unmet_request(preset), *plan.findings))
-    finding = warning("model-not-at-hand", changes[0], "The figures shown are those saved with the preset.")
+    finding = warning(Code.MODEL_NOT_AT_HAND, changes[0], "The figures shown are those saved with the preset.")
     return replace(_recorded(preset, _job_without_files(preset, engine), preset.launch), findings=(finding,))
 
 
@@ -106,7 +107,7 @@ def _planned_again(preset: Preset, job: Job, changes: list[str]) -> Plan:
         [f"The preset {preset.name} was planned afresh for this launch. Its file is unchanged.", *changes]
     )
     launch = replace(plan.launch, extra_args=preset.launch.extra_args)
-    return replace(plan, launch=launch, findings=(warning("preset-replanned", message), *plan.findings))
+    return replace(plan, launch=launch, findings=(warning(Code.PRESET_REPLANNED, message), *plan.findings))
 
 
 def _held(preset: Preset, job: Job) -> Plan:
@@ -119,7 +120,7 @@ def _held(preset: Preset, job: Job) -> Plan:
     plan = assess_launch(job, launch, preset.outcome.speed.depth)
     if not plan.fits:
         raise _no_longer_holds(preset, rebuilt + drift.shortfalls(preset, plan))
-    findings = [Finding("engine-changed", f"{change} The preset still fits.") for change in rebuilt]
+    findings = [Finding(Code.ENGINE_CHANGED, f"{change} The preset still fits.") for change in rebuilt]
     return replace(plan, findings=(*findings, *drift.unmet_request(preset), *plan.findings))
 
 

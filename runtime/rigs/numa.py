@@ -10,6 +10,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.rig import HOST
 from fit.job import Job
@@ -85,7 +86,7 @@ def cache_findings(cached: Counter[int], samples: int, wanted: list[int], path: 
         "Mapped pages stay where they are, whatever the policy."
     )
     remedy = "Load without mmap, or drop the cache first: sync && echo 1 | sudo tee /proc/sys/vm/drop_caches"
-    return [warning("numa-page-cache", message, remedy)]
+    return [warning(Code.NUMA_PAGE_CACHE, message, remedy)]
 
 
 def policy_obstacles() -> list[Finding]:
@@ -93,10 +94,10 @@ def policy_obstacles() -> list[Finding]:
     findings = []
     if shutil.which("numactl") is None:
         message = "numactl is not installed, and a command with a NUMA policy starts with it."
-        findings.append(warning("numactl-missing", message, "Install the package numactl."))
+        findings.append(warning(Code.NUMACTL_MISSING, message, "Install the package numactl."))
     if not _syscall("get_mempolicy", 0, 0, 0, 0, 0):
         message = "The kernel refuses memory policies to this process, as it does in most containers."
-        findings.append(warning("numa-refused", message, "With Docker, add --cap-add SYS_NICE."))
+        findings.append(warning(Code.NUMA_REFUSED, message, "With Docker, add --cap-add SYS_NICE."))
     return findings
 
 
@@ -108,13 +109,13 @@ def _memlock_findings(job: Job, launch: Launch) -> list[Finding]:
     if in_ram <= limit:
         return []
     message = f"The memlock limit is {show_size(limit)}, so most of the {show_size(in_ram)} in RAM will not be locked."
-    return [warning("memlock-low", message, "Raise it with `ulimit -l unlimited`, or LimitMEMLOCK=infinity.")]
+    return [warning(Code.MEMLOCK_LOW, message, "Raise it with `ulimit -l unlimited`, or LimitMEMLOCK=infinity.")]
 
 
 def numa_findings(job: Job, launch: Launch) -> tuple[Finding, ...]:
     findings, policy, host = _memlock_findings(job, launch), launch.settings.numa, job.rig.host
     if job.rig.detected and len(host.nodes) > 1 and (policy.memory != "default" or policy.engine_mode):
-        missing = () if policy.prefix and not job.engine.python else ("numactl-missing",)
+        missing = () if policy.prefix and not job.engine.python else (Code.NUMACTL_MISSING,)
         findings += [finding for finding in policy_obstacles() if finding.code not in missing]
         if launch.settings.load_mode in ("auto", "mmap", "mmap+mlock"):
             path = Path(job.model.path)

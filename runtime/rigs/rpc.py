@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.catalogue import guessed_card, with_bandwidth
 from fit.hardware.rig import Gpu, Remote, Rig
@@ -115,12 +116,12 @@ def probe_worker(endpoint: str) -> tuple[list[Gpu], list[Finding]]:
             gpus.append(Gpu("RPC", card, min(free, total) // MIB * MIB, link, remote=Remote(endpoint, index, latency)))
             if free >= total:
                 message = f"The worker at {endpoint} calls all of its memory free, as a CPU does whatever is in use."
-                findings.append(warning("rpc-memory-unsure", message, "Give its free memory in a rig file."))
+                findings.append(warning(Code.RPC_MEMORY_UNSURE, message, "Give its free memory in a rig file."))
         if worker.protocol != PROTOCOL:
             message = (
                 f"The worker at {endpoint} speaks RPC version {worker.protocol}, and the tested engine {PROTOCOL}."
             )
-            findings.append(warning("rpc-version", message, "Build both ends from the same llama.cpp."))
+            findings.append(warning(Code.RPC_VERSION, message, "Build both ends from the same llama.cpp."))
     return gpus, findings
 
 

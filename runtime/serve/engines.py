@@ -12,6 +12,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.llamacpp.engine import Engine
 from fit.plan import Plan
@@ -73,18 +74,18 @@ def service_findings(plan: Plan, service: Service) -> list[Finding]:
     """Return where the server will differ from what the user may expect."""
     endpoint, findings = service.endpoint, []
     if not endpoint.loopback and not endpoint.key:
-        findings.append(warning("no-api-key", f"Anyone who can reach port {endpoint.port} can use this server."))
+        findings.append(warning(Code.NO_API_KEY, f"Anyone who can reach port {endpoint.port} can use this server."))
     if service.program is None:
         if ignored := [*plan.launch.extra_args, *service.flags]:
             message = f"llama-cpp-python's server ignores llama-server flags: {' '.join(ignored)}"
-            findings.append(warning("flags-ignored", message, "Pass --llama-server PATH to use them."))
+            findings.append(warning(Code.FLAGS_IGNORED, message, "Pass --llama-server PATH to use them."))
         if plan.launch.settings.n_parallel > 1:
             message = "llama-cpp-python's server answers one request at a time, whatever --parallel says."
-            findings.append(warning("one-at-a-time", message, "Pass --llama-server PATH to answer several at once."))
+            findings.append(warning(Code.ONE_AT_A_TIME, message, "Pass --llama-server PATH to answer several at once."))
         return findings
     if not endpoint.key and not plan.job.engine.restricts_origins:
         message = "This llama-server answers any web page that is open in a browser here."
-        findings.append(warning("any-origin", message, "Set an API key, or use a newer llama-server."))
+        findings.append(warning(Code.ANY_ORIGIN, message, "Set an API key, or use a newer llama-server."))
     return findings + clean_environment(os.environ)[1]
 
 

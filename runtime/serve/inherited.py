@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.llamacpp.options import known_options
 from runtime.presets.flags import SAFE_FLAGS
@@ -38,13 +39,13 @@ def clean_environment(
         findings.append(_ignored(f"{user_config}, which sets {keys}"))
     if keys := _risky_keys(system_config):
         message = f"{system_config} sets {keys}. llama-server always reads it, and the plan does not count it."
-        findings.append(warning("system-config", message, "Remove those lines if the load fails or is slow."))
+        findings.append(warning(Code.SYSTEM_CONFIG, message, "Remove those lines if the load fails or is slow."))
     return environment, findings
 
 
 def _ignored(what: str) -> Finding:
     return warning(
-        "inherited-settings",
+        Code.INHERITED_SETTINGS,
         f"Ignoring {what}, so that the server runs as planned.",
         "Put llama-server flags that you want after `--`.",
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fit.codes import Code
 from fit.findings import Finding
 from fit.llamacpp.options import is_secret
 from fit.llamacpp.read_args import read_command
@@ -37,5 +38,5 @@ def check_typed_flags(words: Sequence[str]) -> list[Finding]:
                 f"{given.spelling} is the plan's to set. Use rigfit's own option for it, before the `--`, "
                 "or see what a command of your own needs with `rigfit check`."
             )
-        findings += [finding for finding in command.findings if finding.code == "not-counted"]
+        findings += [finding for finding in command.findings if finding.code == Code.NOT_COUNTED]
     return findings

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from fit.check.shell.expansion import Shell
 from fit.check.shell.lexing import Statement, Word, statements
 from fit.check.shell.windows import as_shell
+from fit.codes import Code
 from fit.findings import Finding, error, warning
 from fit.launch import NumaPolicy
 from gguf_tools.errors import InputError
@@ -54,18 +55,18 @@ def read_script(text: str, inherited: Mapping[str, str], folder: str) -> Invocat
     line, first = found[0]
     if len(found) > 1:
         message = f"The script has {len(found)} llama-server commands. This is about the first, on line {line}."
-        findings.append(Finding("several-commands", message))
+        findings.append(Finding(Code.SEVERAL_COMMANDS, message))
     return replace(first, findings=(*findings, *first.findings))
 
 
 def _layout_findings(text: str, unix: str) -> Iterator[Finding]:
     if "\r" in text:
         message = "The script has Windows line ends (CRLF), on which a Unix shell breaks continued lines."
-        yield warning("script-crlf", message, "Convert it with dos2unix. It is read here as if you had.")
+        yield warning(Code.SCRIPT_CRLF, message, "Convert it with dos2unix. It is read here as if you had.")
     if match := re.search(r"\\[^\S\n]+$", unix, re.MULTILINE):
         line = unix.count("\n", 0, match.start()) + 1
         message = f"Line {line} has a space after its backslash, so the command ends there."
-        yield error("broken-continuation", message, "Take the space out. It is read here as if you had.")
+        yield error(Code.BROKEN_CONTINUATION, message, "Take the space out. It is read here as if you had.")
 
 
 class _Reader:
@@ -139,15 +140,17 @@ class _Reader:
 
     def _doubts(self, invocation: Invocation) -> Iterator[Finding]:
         if self._guesses:
-            yield Finding("script-not-run", f"The script is read, not run: {'; '.join(sorted(self._guesses))}.")
+            yield Finding(Code.SCRIPT_NOT_RUN, f"The script is read, not run: {'; '.join(sorted(self._guesses))}.")
         for name in sorted(self._shell.variables.keys() - invocation.variables.keys()):
             if name.startswith(("GGML_", "LLAMA_ARG_", "CUDA_VISIBLE", "CUDA_DEVICE")) and self._shell.variables[name]:
-                yield warning("dead-variable", f"{name} is not exported, so llama-server never sees it.", "Export it.")
+                yield warning(
+                    Code.DEAD_VARIABLE, f"{name} is not exported, so llama-server never sees it.", "Export it."
+                )
 
 
 def _cut_off(line: int) -> Finding:
     message = f"The flags on line {line} never reach llama-server: the command has ended before them."
-    return error("broken-continuation", message, "End each line above with a backslash, and move comments out.")
+    return error(Code.BROKEN_CONTINUATION, message, "End each line above with a backslash, and move comments out.")
 
 
 def _invocation(words: Sequence[str]) -> Invocation | None:
@@ -178,7 +181,7 @@ def _known_arguments(words: Sequence[str]) -> tuple[tuple[str, ...], tuple[Findi
     """Leave out unknown variables that stand for whole flags. One that is a flag's value stays as it is."""
     lost = {at for at, word in enumerate(words) if _UNKNOWN.match(word) and not (at and words[at - 1].startswith("-"))}
     message = "Some arguments come from a variable or a command whose value is not known here. They are left out."
-    findings = (warning("unknown-value", message, "Set the variable before you run rigfit."),) if lost else ()
+    findings = (warning(Code.UNKNOWN_VALUE, message, "Set the variable before you run rigfit."),) if lost else ()
     return tuple(word for at, word in enumerate(words) if at not in lost), findings
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.catalogue import C2C_GBS, family_of, guessed_card, idle_bytes, match_entry, pcie_gbs, with_bandwidth
 from fit.hardware.gpu_spec import guess_warning
@@ -102,7 +103,7 @@ def _from_listed(device: Listed, nvidia: NvidiaCard | None, certain: bool) -> tu
             f"The engine says that {device.name} has {show_size(device.free_bytes)} free of "
             f"{show_size(card.total_bytes)}, which cannot be. Planning with {show_size(free)}."
         )
-        findings.append(warning("free-above-total", message, "Update llama.cpp."))
+        findings.append(warning(Code.FREE_ABOVE_TOTAL, message, "Update llama.cpp."))
     elif nvidia and nvidia.free_bytes is not None and not card.unified:
         free = min(free, nvidia.free_bytes if certain else _free_by_driver(card, nvidia))
     gpu = _gpu(device.name, card, free, nvidia)
@@ -117,7 +118,7 @@ def _from_driver(visible: Sequence[NvidiaCard]) -> tuple[list[Gpu], list[Finding
         gpus.append(_gpu(f"CUDA{index}", card, _free_by_driver(card, nvidia), nvidia))
         if nvidia.free_bytes is None and not card.unified:
             message = f"The driver does not tell how much of CUDA{index} ({card.name}) is free. It is taken as idle."
-            findings.append(warning("free-unknown", message, "Describe it with --gpu NAME:FREE."))
+            findings.append(warning(Code.FREE_UNKNOWN, message, "Describe it with --gpu NAME:FREE."))
     return gpus, findings
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.catalogue import C2C_GBS, match_entry
 from fit.hardware.gpu_spec import pinned_order
@@ -76,7 +77,7 @@ def _variables(gpus: Sequence[Gpu], cards: Sequence[NvidiaCard]) -> tuple[dict[s
     if os.environ.get(MANAGED_MEMORY, "0") == "0" or not on_pcie:
         return env, []
     message = f"{MANAGED_MEMORY} is set. On PCIe cards it turns a failed load into a very slow one, so it is set to 0."
-    return env | {MANAGED_MEMORY: "0"}, [warning("managed-memory", message, f"unset {MANAGED_MEMORY}")]
+    return env | {MANAGED_MEMORY: "0"}, [warning(Code.MANAGED_MEMORY, message, f"unset {MANAGED_MEMORY}")]
 
 
 def detect_rig(llama_server: str | None = None, with_cards: bool = True, bandwidth_gbs: float | None = None) -> Rig:
@@ -92,7 +93,7 @@ def detect_rig(llama_server: str | None = None, with_cards: bool = True, bandwid
     findings += [unseen_card(listings[-1].program, card.name, card.capability, capabilities) for card in missed]
     findings += [
         warning(
-            "devices-unlisted",
+            Code.DEVICES_UNLISTED,
             f"{listing.program} could not list its devices: {listing.problem}",
             "Install it again, or describe the cards with --gpu.",
         )

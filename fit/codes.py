@@ -1,0 +1,169 @@
+"""Every finding's code, and what it means. Programs match on these, so none is ever removed or renamed.
+
+docs/findings.md is written from this list.
+"""
+
+from enum import StrEnum
+from typing import Self
+
+
+class Code(StrEnum):
+    meaning: str
+
+    def __new__(cls, code: str, meaning: str) -> Self:
+        member = str.__new__(cls, code)
+        member._value_ = code
+        member.meaning = meaning
+        return member
+
+    # Planning
+    DOES_NOT_FIT = "does-not-fit", "A device has too little memory for the launch."
+    UNVERIFIED = "unverified", "The figures are an estimate: the engine did not count them."
+    ESTIMATE_UNSURE = "estimate-unsure", "The estimate is unsure of this architecture, so it leaves more room."
+    SMALL_MARGIN = "small-margin", "The margin is less than a real GPU may need beyond the engine's count."
+    DISK_PAGING = "disk-paging", "Some weights do not fit in RAM, and are read from disk as needed."
+    CONTEXT_BEYOND_TRAINING = "context-beyond-training", "The context is longer than the model was trained for."
+    NOT_CUDA = "not-cuda", "A device that is not CUDA is counted as CUDA, with a larger allowance."
+    OLDER_SERVER = "older-server", "The llama-server is an older build, so the allowance is larger."
+    NO_FLASH_ATTENTION = "no-flash-attention", "The GPU has no flash attention kernel for this model's heads."
+    FEW_CHECKPOINTS = "few-checkpoints", "There are few checkpoints, so a turn may read its whole prompt again."
+    DRAFT_VOCABULARY = "draft-vocabulary", "The draft model's vocabulary differs from the model's, so it cannot draft."
+    EMBEDDING_MODEL = "embedding-model", "This is an embedding model, and the flags do not turn embeddings on."
+    CORES_FROM_THREADS = "cores-from-threads", "The number of cores is assumed from the threads that were asked for."
+
+    # Placement
+    CARD_UNUSED = "card-unused", "A card gets no weights: it has too little room, or adds no speed."
+    CARD_AS_STORE = "card-as-store", "A card only stores weights, so that attention stays in faster memory."
+    FIRST_CARD = "first-card", "This card is listed first, to compute prompts for the weights in RAM."
+    CARD_ORDER = "card-order", "Cards are numbered in the order given, which may not be CUDA's."
+    EXPERTS_IN_RAM = "experts-in-ram", "Some experts are kept in RAM."
+    FEED_FORWARD_IN_RAM = "feed-forward-in-ram", "Feed-forward weights are in RAM, so that attention stays on a GPU."
+    LAYERS_IN_RAM = "layers-in-ram", "The first layers and their cache are in RAM."
+    PIPELINE_OFF = "pipeline-off", "A rule that moves nothing turns off pipelining, whose buffers would not fit."
+    EXPERT_CACHE = "expert-cache", "The plan uses llama.cpp's experimental cache of experts on a GPU."
+    EXPERT_CACHE_UNUSED = "expert-cache-unused", "The expert cache is on, but no layer can use it."
+
+    # Remedies
+    REMEDY_CONTEXT = "remedy-context", "It would fit with a shorter context."
+    REMEDY_CACHE_TYPE = "remedy-cache-type", "It would fit with a q8_0 cache."
+    REMEDY_MOE_CACHE = "remedy-moe-cache", "It would fit without the expert cache."
+    REMEDY_CPU_MOE = "remedy-cpu-moe", "It would fit if the planner placed the experts."
+    REMEDY_RAM = "remedy-ram", "It would fit with more RAM."
+    REMEDY_DISK = "remedy-disk", "It would run with weights paged from disk."
+
+    # Models
+    EXAMPLE_MODEL = "example-model", "The model is a generated example, and real quants differ a little."
+    NOT_DOWNLOADED = "not-downloaded", "Only the model's headers were fetched."
+    DOWNLOAD_IN_PROGRESS = "download-in-progress", "The model's download is incomplete, but its headers are whole."
+    UNKNOWN_TENSOR_TYPE = "unknown-tensor-type", "The model has a tensor type that the known llama.cpp cannot load."
+    PAST_ENGINE_LIMIT = "past-engine-limit", "The model exceeds a limit of the known llama.cpp."
+    MODEL_LEFT_OUT = "model-left-out", "A model could not be used, and is left out of the comparison."
+    BASIS = "basis", "Says how a comparison's memory and speeds were worked out."
+
+    # Checking a command
+    UNKNOWN_FLAG = "unknown-flag", "llama-server does not have this flag, and exits on it."
+    REMOVED_FLAG = "removed-flag", "The flag was removed from llama-server, which exits on it."
+    OLD_SPELLING = "old-spelling", "llama-server exits on the flag as it is written."
+    STRAY_ARGUMENT = "stray-argument", "A word belongs to no flag, and llama-server exits on it."
+    NUMBER_CUT_SHORT = "number-cut-short", "llama-server reads only the start of this value as a number."
+    NOT_COUNTED = "not-counted", "Something in the command can change the memory needed, and is not counted."
+    SECRET_HIDDEN = "secret-hidden", "A secret value is left out of all that is printed."
+    OPEN_PORT_NO_KEY = "open-port-no-key", "The command listens on a network with no API key."
+    LORA_SCALE_DROPPED = "lora-scale-dropped", "The commands shown load each LoRA at scale 1."
+    RULE_MATCHES_NOTHING = "rule-matches-nothing", "A tensor rule moves no tensor."
+    IDLE_VRAM = "idle-vram", "VRAM sits idle while weights are read from RAM."
+    OVERSIZED_CONTEXT = (
+        "oversized-context",
+        "The context is the model's longest by default, or more than a slot can use.",
+    )
+    CONTEXT_PER_SLOT = "context-per-slot", "The context is shared out among the slots."
+    FIT_WOULD_CHANGE = "fit-would-change", "--fit is on, so llama-server would change the launch."
+    TENSOR_SPLIT_LENGTH = "tensor-split-length", "-ts has more or fewer values than there are devices."
+    TOO_MANY_THREADS = "too-many-threads", "There are more threads than cores."
+    SAVED_STATE_TOO_LARGE = (
+        "saved-state-too-large",
+        "RAM cannot hold all that saved prompts and checkpoints may grow to.",
+    )
+    DRAFT_SPREAD = "draft-spread", "The draft model is spread over GPUs differently from how it is counted."
+    DRAFT_GAIN_NOT_MODELLED = "draft-gain-not-modelled", "The speeds leave out what drafting gains."
+
+    # Checking a script
+    SCRIPT_NOT_RUN = "script-not-run", "The script is read and not run, so parts of it are guessed."
+    SEVERAL_COMMANDS = "several-commands", "The script has several llama-server commands, and the first is checked."
+    SCRIPT_CRLF = "script-crlf", "The script has Windows line ends, which break continued lines on Unix."
+    BROKEN_CONTINUATION = "broken-continuation", "A broken line continuation ends the command early."
+    UNKNOWN_VALUE = "unknown-value", "Arguments whose values cannot be known are left out."
+    DEAD_VARIABLE = "dead-variable", "A variable is not exported, or the engine has no use for it."
+
+    # Hardware
+    UNKNOWN_CARD = "unknown-card", "The card is not in the catalogue, so its speed is a guess."
+    CARD_SIZE_ASSUMED = "card-size-assumed", "The card comes in several sizes, and one was assumed."
+    DEVICE_NAME_ASSUMED = "device-name-assumed", "A card is given a CUDA name, though its real backend is not CUDA."
+    HOST_ASSUMED = "host-assumed", "Figures for the host were not given, and are assumed."
+    FREE_ABOVE_TOTAL = "free-above-total", "A card's free memory is said to be more than its total."
+    FREE_UNKNOWN = "free-unknown", "The driver does not tell a card's free memory, so it is taken as idle."
+    MANAGED_MEMORY = "managed-memory", "CUDA's managed memory is on, which turns a failed load into a slow one."
+    CARDS_HIDDEN = "cards-hidden", "CUDA_VISIBLE_DEVICES hides some of the cards."
+    DRIVER_MISSING = "driver-missing", "There is an NVIDIA card, but no driver answers."
+    NARROW_LINK = "narrow-link", "A card's PCIe link is slower than the card allows."
+    ECC_ON = "ecc-on", "A card has ECC on, which takes some of its memory."
+    DISPLAY_IN_USE = "display-in-use", "A card drives a display, so plans leave more of it free."
+    GPU_IN_USE = "gpu-in-use", "Other programs hold some of a card's memory."
+    SLOW_RAM = "slow-ram", "RAM measures as slow as a single channel or a BIOS default."
+    MEMLOCK_LOW = "memlock-low", "The memlock limit is too low to lock the weights in RAM."
+
+    # NUMA
+    NUMA_BIND = "numa-bind", "The launch is bound to one NUMA node, which holds all that is in RAM."
+    NUMA_INTERLEAVE = "numa-interleave", "RAM is interleaved over the NUMA nodes."
+    NUMA_BALANCING = "numa-balancing", "The kernel's NUMA balancing is on, which slows a running model."
+    NUMA_PAGE_CACHE = "numa-page-cache", "The model is already cached on a NUMA node, whatever the policy says."
+    NUMA_REFUSED = "numa-refused", "The kernel refuses memory policies to this process."
+    NUMACTL_MISSING = "numactl-missing", "The command needs numactl, which is not installed."
+
+    # Remote devices
+    RPC_WORKER = "rpc-worker", "An RPC worker must be running before the launch."
+    RPC_NO_AUTHENTICATION = "rpc-no-authentication", "RPC has no authentication and no encryption."
+    RPC_UNUSED = "rpc-unused", "Remote devices are left out, since the plan is no faster with them."
+    RPC_VERSION = "rpc-version", "The worker's RPC version differs from the tested engine's."
+    RPC_MEMORY_UNSURE = "rpc-memory-unsure", "The worker calls all of its memory free, whatever is in use."
+
+    # Engine and installation
+    ENGINE_MISSING = "engine-missing", "llama-cpp-python is not installed."
+    ENGINE_UNTESTED = "engine-untested", "The installed llama-cpp-python is not a tested version."
+    ENGINE_BROKEN = "engine-broken", "llama-cpp-python does not start."
+    LLAMA_SERVER_MISSING = "llama-server-missing", "No llama-server is on PATH."
+    LLAMA_SERVER_OLD = "llama-server-old", "The llama-server is an older build, without the expert cache."
+    LLAMA_SERVER_BROKEN = "llama-server-broken", "The llama-server cannot be run or understood."
+    DEVICES_UNLISTED = "devices-unlisted", "The engine could not list its devices."
+    BUILD_LACKS_CARD = "build-lacks-card", "This build of the engine cannot use a card."
+    BUILD_LACKS_CPU_FEATURES = (
+        "build-lacks-cpu-features",
+        "The engine was built without instructions that this CPU has.",
+    )
+    NEEDS_CUDA_12 = "needs-cuda-12", "A card needs an engine built with CUDA 12."
+    HOME_UNWRITABLE = "home-unwritable", "The folder for presets cannot be written to."
+
+    # Presets
+    BAD_PRESET = "bad-preset", "A saved preset cannot be read."
+    MODEL_NOT_AT_HAND = "model-not-at-hand", "The preset's model is missing or changed, so its saved figures are shown."
+    REQUEST_DIFFERS = "request-differs", "The preset's settings differ from its request, and the settings are used."
+    PRESET_REPLANNED = "preset-replanned", "The preset was planned afresh for this launch."
+    ENGINE_CHANGED = "engine-changed", "The engine has changed since the preset was saved, and it still fits."
+    FEWER_CORES = "fewer-cores", "There are fewer cores than the preset's threads, so fewer threads are used."
+
+    # Running and serving
+    RUN = "run", "A warning from `rigfit run`, such as of flags that it ignores."
+    OUT_OF_MEMORY = "out-of-memory", "The server ran out of memory while starting."
+    NO_API_KEY = "no-api-key", "Anyone who can reach the port can use the server."
+    ANY_ORIGIN = "any-origin", "The server answers any web page that is open in a browser here."
+    FLAGS_IGNORED = "flags-ignored", "llama-cpp-python's server ignores these llama-server flags."
+    ONE_AT_A_TIME = "one-at-a-time", "llama-cpp-python's server answers one request at a time."
+    INHERITED_SETTINGS = "inherited-settings", "Variables or a config file hold settings that llama-server would read."
+    SYSTEM_CONFIG = "system-config", "A system-wide config file sets options that the plan does not count."
+
+    # Benchmarks
+    DECODE_SHORTFALL = "decode-shortfall", "Decode ran well below the predicted speed."
+    PREFILL_SHORTFALL = "prefill-shortfall", "Prefill ran well below the predicted speed."
+    CALIBRATED = "calibrated", "A calibration was stored, and later plans on this rig use it."
+    NOT_CALIBRATED = "not-calibrated", "No calibration was stored, since it would not be true of the rig."
+    NOT_SAVED = "not-saved", "The fastest settings that tuning found were not saved."
