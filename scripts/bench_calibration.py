@@ -14,17 +14,17 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
+from lab import built
+from lab.convert_smollm import MODELS
 from runtime.rigs.calibration import calibration_path
 from runtime.rigs.resolve import resolve_rig
 from scripts.bench_run import rigfit
-from tests.lab import pieces as lab
-from tests.lab.convert_smollm import MODELS
 
 GOAL = 0.15
 
 
 def bench(model: str, options: Sequence[str]) -> Any:
-    path = lab.real_model(model) if model in MODELS else model
+    path = built.real_model(model) if model in MODELS else model
     return json.loads(rigfit("bench", str(path), "--gpu", "none", "--json", *options).stdout)
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     given = parser.parse_args()
     if len(given.models) < 2:
         parser.error("give two models or more")
-    options = ["--ctx", given.ctx, "--engine", given.engine, "--llama-server", str(lab.llama_server())]
+    options = ["--ctx", given.ctx, "--engine", given.engine, "--llama-server", str(built.llama_server())]
     options += ["--threads", given.threads] if given.threads else []
 
     print(

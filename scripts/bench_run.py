@@ -18,8 +18,8 @@ from collections.abc import Iterator, Sequence
 import httpx
 import psutil
 
-from tests.lab import pieces as lab
-from tests.lab.convert_smollm import MODELS
+from lab import built
+from lab.convert_smollm import MODELS
 
 GOAL = 0.95
 PROMPT = "Write a very long story about a lighthouse keeper, in ten chapters."
@@ -41,7 +41,7 @@ def run_speed(options: Sequence[str], tokens: int) -> tuple[int, float]:
 def llama_server(argv: Sequence[str]) -> Iterator[httpx.Client]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    command = [str(lab.llama_server()), *argv, "--port", str(port)]
+    command = [str(built.llama_server()), *argv, "--port", str(port)]
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
     with client, subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
@@ -77,7 +77,7 @@ def main() -> None:
     print("| Model | Tokens | rigfit run | llama-server | Ratio |\n|---|---|---|---|---|")
     ratios = []
     for model in given.models:
-        path = lab.real_model(model) if model in MODELS else model
+        path = built.real_model(model) if model in MODELS else model
         options = [str(path), "--gpu", "none", "--ctx", "2048", "--threads", str(given.threads)]
         argv = json.loads(rigfit("plan", *options, "--json").stdout)["argv"]
         ours, theirs = [], []

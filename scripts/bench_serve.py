@@ -16,9 +16,9 @@ from collections.abc import Iterator, Sequence
 import httpx
 import psutil
 
+from lab import built
+from lab.convert_smollm import MODELS
 from scripts.bench_run import PROMPT, llama_server, rigfit
-from tests.lab import pieces as lab
-from tests.lab.convert_smollm import MODELS
 
 GOAL = 0.95
 FIGURES = ("Decode, tokens/s", "Prefill, tokens/s", "Whole request, tokens/s", "Start, s")
@@ -57,8 +57,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     given = parser.parse_args()
 
-    path = lab.real_model(given.model) if given.model in MODELS else given.model
-    options = [str(path), "--ctx", "2048", "--threads", str(given.threads), "--llama-server", str(lab.llama_server())]
+    path = built.real_model(given.model) if given.model in MODELS else given.model
+    options = [str(path), "--ctx", "2048", "--threads", str(given.threads), "--llama-server", str(built.llama_server())]
     argv = json.loads(rigfit("plan", *options, "--json").stdout)["argv"]
     ours, theirs = [], []
     for _ in range(given.rounds):

@@ -24,11 +24,11 @@ from fit.units import MIB
 from gguf_tools.builder import build
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.model import Model
+from lab.more_models import more_models
 from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.client import DryRunner
 from runtime.models.opening import open_model
 from runtime.rigs.resolve import resolve_rig
-from tests.lab.more_models import more_models
 
 MOST_OVER = 0.04  # of the card
 _CARDS = ("RTX 3060", "RTX 4080", "RTX 3090", "RTX 3090", "RTX 4090", "P40", "P40", "RTX 5090")

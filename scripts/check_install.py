@@ -13,8 +13,8 @@ import venv
 import zipfile
 from pathlib import Path
 
-from tests.lab import pieces as lab
-from tests.lab.build_engine import build_folder
+from lab import built
+from lab.build_engine import build_folder
 
 PACKAGES = ("rigfit", "runtime", "fit", "gguf_tools")
 
@@ -35,11 +35,11 @@ def run(folder: Path, *command: str | Path, status: int = 0, **env: str) -> subp
 
 
 def build_wheel(folder: Path) -> Path:
-    run(folder, sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, lab.ROOT)
+    run(folder, sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, built.ROOT)
     wheel = next(folder.glob("rigfit-*.whl"))
     with zipfile.ZipFile(wheel) as archive:
         packed = set(archive.namelist())
-    tracked = run(lab.ROOT, "git", "ls-files", *PACKAGES).stdout.split()
+    tracked = run(built.ROOT, "git", "ls-files", *PACKAGES).stdout.split()
     missing = {*tracked, *(f"{package}/py.typed" for package in PACKAGES)} - packed
     require(not missing, f"the wheel has py.typed and all data files {sorted(missing) or ''}")
     return wheel
@@ -51,7 +51,7 @@ def check_installed(folder: Path, location: str) -> None:
     pip, rigfit = folder / "bin" / "pip", folder / "bin" / "rigfit"
     ask = (
         "run",
-        lab.real_model("smollm"),
+        built.real_model("smollm"),
         "--ctx",
         "512",
         "--temperature",
@@ -79,7 +79,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         check_installed(folder / "from-wheel", build_wheel(folder).as_uri())
-        check_installed(folder / "from-git", f"git+{lab.ROOT.as_uri()}")
+        check_installed(folder / "from-git", f"git+{built.ROOT.as_uri()}")
 
 
 if __name__ == "__main__":

@@ -26,9 +26,9 @@ from fit.placement import Placement
 from fit.speed.prediction import predict
 from fit.units import MIB
 from gguf_tools.skeleton import write_skeleton
+from lab.built import llama_server, standin_env
 from runtime.models.opening import open_model
 from runtime.rigs.resolve import resolve_rig
-from tests.lab.pieces import llama_server, standin_env
 
 
 @dataclass(frozen=True)

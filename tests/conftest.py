@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from lab import built
 from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.client import DryRunner
-from tests.lab import pieces as lab
 
 _ENGINE_VARIABLES = (
     "LLAMA_ARG_",
@@ -86,39 +86,39 @@ def counter():
 @pytest.fixture(scope="session")
 def standin_env():
     """`standin_env({"RTX 3090": 600})`, or a list of such pairs: the variables that give a new process those GPUs."""
-    return lab.standin_env
+    return built.standin_env
 
 
 @pytest.fixture(scope="session")
 def tiny_model():
-    """`tiny_model(family)` is a path, for each of `lab.FAMILIES`."""
-    return lab.tiny_model
+    """`tiny_model(family)` is a path, for each of `built.FAMILIES`."""
+    return built.tiny_model
 
 
 @pytest.fixture(scope="session")
 def smollm():
-    return lab.real_model("smollm")
+    return built.real_model("smollm")
 
 
 @pytest.fixture(scope="session")
 def granite():
-    return lab.real_model("granite")
+    return built.real_model("granite")
 
 
 @pytest.fixture(scope="session")
 def llama_server():
-    return lab.llama_server()
+    return built.llama_server()
 
 
 @pytest.fixture(scope="session")
 def rpc_server():
-    return lab.rpc_server()
+    return built.rpc_server()
 
 
 @pytest.fixture(scope="session")
 def old_llama_server():
     """A build from before `--load-mode`."""
-    if not lab.OLD_LLAMA_SERVER.exists():
+    if not built.OLD_LLAMA_SERVER.exists():
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"{lab.OLD_LLAMA_SERVER} is missing: .ci/run installs it, with micromamba")
-    return lab.OLD_LLAMA_SERVER
+        give_up(f"{built.OLD_LLAMA_SERVER} is missing: .ci/run installs it, with micromamba")
+    return built.OLD_LLAMA_SERVER

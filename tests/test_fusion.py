@@ -17,19 +17,19 @@ from fit.request import Request
 from fit.units import MIB
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.skeleton import write_skeleton
+from lab import built
 from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.cards import VirtualCards
 from runtime.engine.dryrun.worker import Worker
 from runtime.engine.params import order_for
 from scripts.check_estimate import random_plan
-from tests.lab import pieces as lab
 from tests.loading import in_new_process
 from tests.planning import example, rig_of
 
 
 def by_the_engines_rules(orders):
     counter = Worker(find_bindings().library_folder)
-    rules = ctypes.CDLL(str(lab.cuda_fusion()))
+    rules = ctypes.CDLL(str(built.cuda_fusion()))
 
     def optimizer(_, *, tensor_cores):
         def optimize(*addresses):

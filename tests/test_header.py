@@ -19,10 +19,10 @@ from gguf_tools.model import Origin, Role
 from gguf_tools.roles import classify
 from gguf_tools.summary import summarize
 from gguf_tools.types import known_types, type_named
+from lab import built
 from runtime.models.opening import model_findings, open_model, read_files
 from tests import ggufs
 from tests.ggufs import llama_keys, number, pack, tensor, text
-from tests.lab import pieces as lab
 
 
 def parse(data):
@@ -58,7 +58,7 @@ def assert_matches_the_oracle(path):
     assert model.vocab_size == len(oracle.fields["tokenizer.ggml.tokens"].data)
 
 
-@pytest.mark.parametrize("family", lab.FAMILIES)
+@pytest.mark.parametrize("family", built.FAMILIES)
 def test_each_family_reads_as_the_gguf_package_reads_it(family, tiny_model):
     assert_matches_the_oracle(tiny_model(family))
 

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.lab import cache
+from lab import cache
 
 
 def test_stand_in_cards_are_listed_with_their_sizes(llama_server, standin_env):

@@ -17,10 +17,10 @@ from fit.placement import Rule
 from fit.request import Request
 from fit.units import GIB, MIB
 from gguf_tools.errors import DoesNotFitError, EngineError, InputError
+from lab import built
 from runtime.python_engine import keywords
 from runtime.python_engine.devices import Device, is_same_card
 from runtime.python_engine.load import load_llama
-from tests.lab import pieces as lab
 from tests.loading import free_endpoint, gpu, hand_plan, in_new_process, logged_buffers, rpc_worker
 
 CARDS = [("RTX 3090", 200), ("Tesla P40", 200)]
@@ -51,7 +51,7 @@ def use(name, free, weights, allowance=0):
 
 
 def test_every_family_is_placed_as_planned_and_answers_as_on_the_cpu(tiny_model, standin_env):
-    paths = [tiny_model(family) for family in lab.FAMILIES]
+    paths = [tiny_model(family) for family in built.FAMILIES]
     plans = [hand_plan(path, **SPREAD, load_mode="none", repack=False) for path in paths]
     for path, plan, (text, log) in zip(paths, plans, in_new_process(standin_env(CARDS), load_each, plans), strict=True):
         model, placement = plan.job.model, plan.launch.placement

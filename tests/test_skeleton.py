@@ -10,9 +10,9 @@ from gguf_tools.examples import EXAMPLES
 from gguf_tools.families import Size
 from gguf_tools.skeleton import write_skeleton
 from gguf_tools.summary import parameters
+from lab import built
 from runtime.models.opening import open_model
 from tests import ggufs
-from tests.lab import pieces as lab
 
 MOE = Size(experts=8, experts_used=2)
 BLUEPRINTS = {
@@ -66,7 +66,7 @@ def test_each_example_has_its_published_size_and_loads(name, tmp_path):
     path.unlink()
 
 
-@pytest.mark.parametrize("family", lab.FAMILIES)
+@pytest.mark.parametrize("family", built.FAMILIES)
 def test_a_files_skeleton_is_the_same_model(family, tiny_model, tmp_path):
     model = open_model(str(tiny_model(family)))
     path = write_skeleton(model, tmp_path)

@@ -1,6 +1,6 @@
 """Make a real GGUF from SmolLM2-135M-Instruct's safetensors, without torch.
 
-    python tests/lab/convert_smollm.py smollm.gguf
+    python lab/convert_smollm.py smollm.gguf
     rigfit run smollm.gguf
 
 With `--model granite` it converts Granite 3.1 1B-A400M, a small mixture of experts. For any other model, use

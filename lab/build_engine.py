@@ -1,4 +1,4 @@
-"""Build the engine that the tests use, and install its wheel: python -m tests.lab.build_engine
+"""Build the engine that the tests use, and install its wheel: python -m lab.build_engine
 
 One compilation of llama-cpp-python's source package gives the wheel (with RPC), and a llama-server and a
 ggml-rpc-server of exactly the same version.
@@ -13,8 +13,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from lab.cache import made
 from runtime.engine.bindings import TESTED_VERSIONS
-from tests.lab.cache import made
 
 VERSION = TESTED_VERSIONS[-1]
 

@@ -1,6 +1,6 @@
 """The real things that tests and benchmarks run against. Each is built on first use, and kept in a cache.
 
-`python -m tests.lab` builds them all.
+`python -m lab` builds them all.
 """
 
 import functools
@@ -10,12 +10,12 @@ import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from lab import build_engine, build_fusion
+from lab.cache import CACHE, made
 from runtime.engine.bindings import find_bindings
-from tests.lab import build_engine, build_fusion
-from tests.lab.cache import CACHE, made
 
 LAB = Path(__file__).resolve().parent
-ROOT = LAB.parents[1]
+ROOT = LAB.parent
 FAMILIES = ("plain", "moe", "mla", "swa", "recurrent")
 OLD_LLAMA_SERVER = CACHE / "old-llama.cpp" / "bin" / "llama-server"  # .ci/run installs it from conda-forge
 
@@ -56,7 +56,7 @@ def cuda_fusion() -> Path:
 
 
 def tiny_model(family: str) -> Path:
-    from tests.lab.tiny_models import write_tiny_model
+    from lab.tiny_models import write_tiny_model
 
     name = f"models/{_edition('tiny_models.py')}/tiny-{family}.gguf"
     return made(name, functools.partial(write_tiny_model, family))
@@ -64,6 +64,6 @@ def tiny_model(family: str) -> Path:
 
 def real_model(name: str) -> Path:
     """Return "smollm" or "granite" in Q8_0."""
-    from tests.lab.convert_smollm import convert
+    from lab.convert_smollm import convert
 
     return made(f"models/{_edition('convert_smollm.py')}/{name}-Q8_0.gguf", functools.partial(convert, name))

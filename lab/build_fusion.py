@@ -8,8 +8,8 @@ import re
 import subprocess
 from pathlib import Path
 
+from lab.build_engine import source_folder
 from runtime.engine.bindings import find_bindings
-from tests.lab.build_engine import source_folder
 
 _BEFORE = """
 #include <algorithm>
