@@ -13,6 +13,7 @@ from fit.memory.breakdown import Counts, EngineAbortError, NoCountError
 from fit.memory.estimate import is_familiar
 from fit.memory.host import saved_bytes
 from fit.memory.kv_cache import checkpoint_bytes
+from fit.memory.roles import DeviceRoles
 from fit.plan import Plan
 from fit.units import show_size
 from gguf_tools.model import Role
@@ -53,7 +54,9 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
         message = f"The context is longer than the {job.model.context_length} tokens that the model was trained for."
         yield warning(Code.CONTEXT_BEYOND_TRAINING, f"{message} llama-server will not use the rest.")
     if job.request.margin is not None and plan.launch.placement.devices:
-        needed = max(own_allowance(job, settings, job.rig.gpu(name)) for name in plan.launch.placement.devices)
+        roles = DeviceRoles(frozenset(job.model.layers), outputs=True)
+        cards = [job.rig.gpu(name) for name in plan.launch.placement.devices]
+        needed = max(own_allowance(job, settings, gpu, roles, 0) for gpu in cards)
         if job.request.margin < needed:
             message = f"The margin is under the {show_size(needed)} that a real GPU may need beyond the engine's count."
             yield warning(Code.SMALL_MARGIN, message, "Leave out --margin if a long prompt runs out of memory.")

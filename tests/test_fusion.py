@@ -12,6 +12,7 @@ from fit.job import Job
 from fit.launch import Launch, Settings
 from fit.llamacpp.overrides import place
 from fit.memory.allowance import own_allowance
+from fit.memory.roles import DeviceRoles
 from fit.placement import Rule
 from fit.request import Request
 from fit.units import MIB
@@ -69,7 +70,9 @@ def test_the_allowance_holds_the_counted_growth_where_it_is_a_whole_staged_tenso
     job = Job(model, rig_of(("RTX 4090", 23608)))
     plan = assess(job, launch, counter)
     growth = real_growth([plan], tmp_path)[0]["CUDA0"]
-    assert growth > own_allowance(job, launch.settings, job.rig.gpus[0])  # more than any formula foresees
+    assert growth > own_allowance(
+        job, launch.settings, job.rig.gpus[0], DeviceRoles(), 0
+    )  # more than any formula foresees
     assert plan.devices[0].allowance_bytes >= growth + 320 * MIB
 
 
@@ -77,7 +80,7 @@ def test_a_card_that_sums_experts_keeps_their_results_and_a_margin_replaces_that
     model, rig = example("kimi-k2.5"), rig_of(*[("P40", 24297)] * 2)
     placement = place(model, ["CUDA0", "CUDA1"], ["CUDA0"] * 50 + ["CUDA1"] * 12, [Rule("nothing", HOST)])
     job, launch = Job(model, rig), Launch(placement, Settings(4096, 1, 1, batch=4096, ubatch=4096))
-    without = own_allowance(job, launch.settings, rig.gpus[1], fusion=0)
+    without = own_allowance(job, launch.settings, rig.gpus[1], DeviceRoles(), 0, fusion=0)
     for verify in (True, False):
         plan = assess(replace(job, request=Request(verify=verify)), launch, counter)
         assert plan.devices[1].allowance_bytes == pytest.approx(without + 8 * 7168 * 4096 * 4, abs=8 * MIB)

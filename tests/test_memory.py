@@ -9,6 +9,7 @@ from fit.job import Job
 from fit.launch import Settings
 from fit.llamacpp.engine import Engine
 from fit.memory.allowance import own_allowance
+from fit.memory.roles import DeviceRoles
 from fit.planner import make_plan
 from fit.request import Goal, Request
 from fit.units import GIB, MIB
@@ -23,7 +24,7 @@ RTX_3090 = ("RTX 3090", 23800)
 def allowance(card, ubatch=512, model="kimi-k2.5", **fields):
     rig = rig_of((card, 16000))
     settings = Settings(32768, 1, 1, ubatch=ubatch, batch=ubatch)
-    return own_allowance(Job(example(model), rig), settings, replace(rig.gpus[0], **fields))
+    return own_allowance(Job(example(model), rig), settings, replace(rig.gpus[0], **fields), DeviceRoles(), 0)
 
 
 def extras(plan):

@@ -6,6 +6,7 @@ The dry-run worker imports this too, so it imports nothing.
 OFFLOAD_MIN_BATCH = 32  # GGML_OP_OFFLOAD_MIN_BATCH, in ggml-cuda.cu
 GPU_ALIGNMENT = 128  # ggml_backend_cuda_buffer_type_get_alignment
 ROW_PADDING = 512  # MATRIX_ROW_PADDING, in ggml_backend_cuda_buffer_type_get_alloc_size
+NO_MATMUL_TYPES = frozenset({"TQ1_0", "TQ2_0"})  # multiplied on the CPU (ggml_backend_cuda_device_supports_op)
 
 # The head sizes that have flash attention (fattn.cu, ggml_cuda_get_best_fattn_kernel).
 PLAIN_HEADS = frozenset({40, 64, 72, 80, 96, 112, 128, 256})

@@ -5,7 +5,8 @@ from functools import lru_cache
 from fit.hardware.rig import Family, Gpu
 from fit.job import Job
 from fit.launch import Settings
-from fit.memory.compute_bound import widths
+from fit.memory.roles import DeviceRoles
+from fit.memory.widths import widths
 from fit.units import F32, MIB, round_up
 from gguf_tools.model import Model, Role
 
@@ -26,11 +27,9 @@ _PASCAL = (Family.PASCAL, Family.PASCAL_FP16)
 _DEQUANTIZING = (Family.PASCAL_FP16, Family.VOLTA, Family.AMD, Family.OTHER)
 
 
-def gpu_allowance(job: Job, settings: Settings, gpu: Gpu, fusion: int | None = None) -> int:
-    return own_allowance(job, settings, gpu, fusion) if job.request.margin is None else job.request.margin
-
-
-def own_allowance(job: Job, settings: Settings, gpu: Gpu, fusion: int | None = None) -> int:
+def own_allowance(
+    job: Job, settings: Settings, gpu: Gpu, roles: DeviceRoles, pinned_bytes: int, fusion: int | None = None
+) -> int:
     """`fusion` is what the engine counted for this card's fused kernels, if it was asked."""
     differs = not gpu.name.startswith("CUDA") or job.engine.is_older
     size = _KERNELS + _scratch(job.model, settings, gpu.card.family) + _DISPLAY * gpu.display + _OTHER_BACKEND * differs

@@ -4,13 +4,14 @@ from collections import Counter
 from dataclasses import replace
 
 from fit.hardware.numa import reach
-from fit.hardware.rig import HOST
+from fit.hardware.rig import HOST, Gpu
 from fit.job import Job
 from fit.launch import Launch, Settings
-from fit.memory.allowance import gpu_allowance
+from fit.memory.allowance import own_allowance
 from fit.memory.breakdown import Breakdown, Counts, DeviceMemory, ExtraMemory
 from fit.memory.estimate import is_familiar
 from fit.memory.host import host_allowance, host_costs
+from fit.memory.roles import DeviceRoles, roles_by_device
 from fit.memory.weights import gpu_bytes
 from fit.units import F32
 from gguf_tools.model import Tensor
@@ -24,12 +25,33 @@ def device_memory(job: Job, launch: Launch, counts: Counts) -> tuple[DeviceMemor
     """Return the launch's GPUs, then any that hold only a draft model or projector, then the host."""
     names = dict.fromkeys([*launch.placement.devices, *counts.draft, *counts.projector])
     adapters = _adapter_bytes(job, launch)
+    roles = roles_by_device(job.model, launch, job.rig.prefill_gpu(launch.placement.devices), mtp=job.request.mtp)
+    pinned = pinned_bytes(launch.settings, counts.main.get(HOST, Breakdown()))
     gpus = []
     for gpu in (job.rig.gpu(name) for name in names if name != HOST):
-        allowance = gpu_allowance(job, launch.settings, gpu, counts.fusion.get(gpu.name))
+        card_roles = roles.get(gpu.name, DeviceRoles())
+        allowance = gpu_allowance(job, launch.settings, gpu, card_roles, pinned, counts.fusion.get(gpu.name))
         extras = _companions(job, launch, counts, gpu.name, gpu.free_bytes, adapters)
         gpus.append(_use(gpu.name, gpu.card.name, gpu.free_bytes, counts, allowance, extras))
     return (*gpus, _host_use(job, launch, counts, gpus, adapters))
+
+
+def gpu_allowance(
+    job: Job, settings: Settings, gpu: Gpu, roles: DeviceRoles, pinned: int, fusion: int | None = None
+) -> int:
+    """Return what is kept clear on a card: the user's margin, or else the planner's own allowance."""
+    if job.request.margin is not None:
+        return job.request.margin
+    return own_allowance(job, settings, gpu, roles, pinned, fusion)
+
+
+def pinned_bytes(settings: Settings, host: Breakdown) -> int:
+    """Return the RAM that the engine pins when a card is in use. Mapped weights stay in the page cache."""
+    if not settings.pinned:
+        return 0
+    if settings.load_mode in ("auto", "mmap", "mmap+mlock"):
+        return host.compute
+    return host.weights + host.compute
 
 
 def _hidden_states(job: Job, launch: Launch, name: str) -> int:

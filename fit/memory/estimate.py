@@ -9,9 +9,10 @@ from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.draft import draft_launch
 from fit.memory.breakdown import Breakdown, Counts
-from fit.memory.compute_bound import PIPELINE_COPIES, compute_bytes, mask_bytes, roles_by_device
+from fit.memory.compute_bound import PIPELINE_COPIES, compute_bytes, mask_bytes
 from fit.memory.graph_replay.buffers import REPLAYED, replayed_buffers
 from fit.memory.kv_cache import cache_by_layer
+from fit.memory.roles import roles_by_device
 from fit.memory.weights import gpu_bytes, weights_by_device
 from fit.units import MIB
 from gguf_tools.model import Model

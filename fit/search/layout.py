@@ -9,9 +9,11 @@ from itertools import accumulate, pairwise
 from fit.hardware.rig import HOST, Family
 from fit.job import Job
 from fit.launch import Settings
-from fit.memory.allowance import gpu_allowance
-from fit.memory.compute_bound import DeviceRoles, compute_bytes, mask_bytes, staged_weights, widths
+from fit.memory.budget import gpu_allowance
+from fit.memory.compute_bound import compute_bytes, mask_bytes
 from fit.memory.host import host_allowance
+from fit.memory.roles import DeviceRoles, staged_weights
+from fit.memory.widths import widths
 from fit.search.costs import Prices, Spread
 from fit.search.feedback import Correction
 from fit.search.knapsack import pack
@@ -62,7 +64,10 @@ class Board:
         cache = correction.cache(job, settings)
         self.slot_bytes = (0, *accumulate(map(sum, zip(stock.fixed_bytes, cache, strict=True))))
         ram = job.rig.host.ram_bytes
-        self._allowance = {name: gpu_allowance(job, settings, job.rig.gpu(name)) for name in order}
+        self._allowance = {
+            name: gpu_allowance(job, settings, job.rig.gpu(name), DeviceRoles(self._blocks, outputs=True), 0)
+            for name in order
+        }
         self._allowance[HOST] = host_allowance(ram) + stock.input_bytes + max(0, settings.prompt_cache)
         free = {name: job.rig.gpu(name).free_bytes for name in order} | {HOST: ram}
         self._limit = {name: size - correction.extra.get(name, 0) for name, size in free.items()}

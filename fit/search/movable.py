@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 
-from fit.memory.compute_bound import step_of
+from fit.memory.roles import step_of
 from fit.memory.weights import loaded_tensors
 from fit.placement import layer_of
 from gguf_tools.model import Model, Role, Tensor

@@ -10,9 +10,11 @@ from fit.job import Job
 from fit.launch import Launch
 from fit.memory.breakdown import Counts, NoCountError
 from fit.memory.budget import device_memory
-from fit.memory.compute_bound import DeviceRoles, compute_bytes, widths
+from fit.memory.compute_bound import compute_bytes
 from fit.memory.host import with_prompt_cache
 from fit.memory.kv_cache import cache_by_layer
+from fit.memory.roles import DeviceRoles
+from fit.memory.widths import widths
 from fit.plan import Plan, Way
 from fit.search.candidate import Candidate, turn_seconds
 from fit.search.choices import (
