@@ -8,7 +8,7 @@ import pytest
 from fit.hardware.rig import NumaNode, Remote
 from fit.units import GIB, MIB
 from gguf_tools.errors import InputError
-from lab import ROOT
+from lab.built import ROOT
 from runtime.rigs.resolve import resolve_rig
 from runtime.rigs.rigfile import rig_from_table, rig_to_table
 from tests.machines import box_fixture, listed, nvidia, p40  # noqa: F401
