@@ -52,6 +52,12 @@ class Settings:
     rollback_tokens: int = 0  # extra copies of recurrent state, which MTP needs to take back a wrong guess
     draft_device: str | None = None  # the one device that holds the whole draft model
     projector_device: str | None = None
+    split_mode: Literal["layer", "tensor"] = "layer"
+    reranking: bool = False  # `embeddings` is set with it
+    op_offload_min_batch: int | None = None  # GGML_OP_OFFLOAD_MIN_BATCH; None: the engine's own
+    spec_type: str | None = None  # the value of `--spec-type`
+    draft_cache_k: str = "f16"
+    draft_cache_v: str = "f16"
 
     @property
     def n_ctx_seq(self) -> int:

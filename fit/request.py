@@ -34,3 +34,10 @@ class Request:
     mtp: bool = False
     loras: tuple[str, ...] = ()
     logits_all: bool = False  # for Python callers who want every token's logits
+    split_mode: Literal["auto", "layer", "tensor"] = "auto"
+    draft_tokens: int | None = None  # the longest draft
+    acceptance: float | None = None  # the share of drafted tokens that is accepted, in place of the assumption
+    depth: int | None = None  # the tokens already in the context when speed is predicted
+    devices: tuple[str, ...] = ()  # the only cards that may be used, by the engine's names; empty: all
+    embeddings: bool = False  # for a model whose header does not say so
+    reranking: bool = False
