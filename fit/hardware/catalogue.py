@@ -91,6 +91,9 @@ def _read_row(row: dict[str, str]) -> CatalogueRow:
     link = {"c2c": C2C_GBS, "shared": bandwidth}.get(row["link"]) or pcie_gbs(*map(int, row["link"].split("x")))
     capability = (int(major), int(minor)) if major else None
     card = Card(row["name"], family, total, bandwidth, float(row["tflops"]), link, capability, row["link"] == "shared")
+    if "x" in row["link"]:
+        generation, lanes = row["link"].split("x")
+        card = replace(card, pcie=(int(generation), int(lanes)))
     idle = int(row["free_mib"]) * MIB if row["free_mib"] else idle_bytes(family, total)
     host = None
     if row["host"]:

@@ -25,6 +25,31 @@ class Family(StrEnum):
     OTHER = "other"
 
 
+class Backend(StrEnum):
+    """The ggml backend that runs a device. Its value is what the devices' names begin with."""
+
+    CUDA = "CUDA"
+    ROCM = "ROCm"
+    VULKAN = "Vulkan"
+    METAL = "MTL"
+    SYCL = "SYCL"
+    RPC = "RPC"
+    OTHER = "other"  # such as OpenCL or MUSA
+
+
+def device_prefix(device: str) -> str:
+    """Return a device's name without its number."""
+    return device.rstrip("0123456789")
+
+
+def device_backend(device: str) -> Backend:
+    """Return the backend of a device such as ROCm0."""
+    prefix = device_prefix(device)
+    if prefix == "Metal":  # its name in older builds
+        return Backend.METAL
+    return Backend(prefix) if prefix in tuple(Backend) else Backend.OTHER
+
+
 @dataclass(frozen=True)
 class Card:
     """A kind of GPU, by its maker's peak figures."""
@@ -38,6 +63,7 @@ class Card:
     compute_capability: tuple[int, int] | None = None
     unified: bool = False  # it has no memory of its own: it and the host draw on one pool
     known: bool = True  # False: the speed figures are guesses
+    pcie: tuple[int, int] | None = None  # the generation and lanes behind `link_gbs`
 
 
 @dataclass(frozen=True)
@@ -62,10 +88,19 @@ class Gpu:
     ecc: bool | None = None
     remote: Remote | None = None
     pcie: tuple[int, int] | None = None  # the generation and lanes behind `link_gbs`, if they are known
+    nvlink: bool = False  # joined by NVLink to the other cards that have this set
+    peer_access: bool | None = None  # it can read other cards' memory over PCIe; None: nobody said
 
     @property
-    def backend(self) -> str:
-        return self.name.rstrip("0123456789")
+    def backend(self) -> Backend:
+        return device_backend(self.name)
+
+    @property
+    def slot(self) -> tuple[int, int] | None:
+        """The PCIe generation and lanes as installed, or else the card's own if it is taken to have a full slot."""
+        if self.pcie or self.link_gbs != self.card.link_gbs:
+            return self.pcie
+        return self.card.pcie
 
     @property
     def shares_ram(self) -> bool:

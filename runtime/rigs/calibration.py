@@ -1,6 +1,5 @@
 """What `rigfit bench` measured, kept per rig so that later plans use it."""
 
-import dataclasses
 import hashlib
 import json
 from pathlib import Path
@@ -33,11 +32,27 @@ def stored_calibration(rig: Rig) -> Calibration | None:
     """Return None if there is none that can be used: a damaged file must not stop a plan."""
     try:
         stored = json.loads(calibration_path(rig).read_bytes())
-        ratios = {field.name: float(stored["ratios"][field.name]) for field in dataclasses.fields(Calibration)}
-        usable = stored["format"] == FORMAT and all(LEAST_RATIO <= r <= GREATEST_RATIO for r in ratios.values())
+        ratios = stored["ratios"]
+        calibration = Calibration(
+            cpu_decode=float(ratios["cpu_decode"]),
+            cpu_prefill=float(ratios["cpu_prefill"]),
+            gpu_decode=float(ratios["gpu_decode"]),
+            gpu_prefill=float(ratios["gpu_prefill"]),
+        )
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
-    return Calibration(**ratios) if usable else None
+    plausible = all(LEAST_RATIO <= ratio <= GREATEST_RATIO for ratio in _ratios(calibration).values())
+    return calibration if plausible and stored.get("format") == FORMAT else None
+
+
+def _ratios(calibration: Calibration) -> dict[str, float]:
+    """Return the ratios under their stored keys."""
+    return {
+        "cpu_decode": calibration.cpu_decode,
+        "cpu_prefill": calibration.cpu_prefill,
+        "gpu_decode": calibration.gpu_decode,
+        "gpu_prefill": calibration.gpu_prefill,
+    }
 
 
 def store_calibration(rig: Rig, calibration: Calibration, model_name: str) -> Path:
@@ -45,7 +60,7 @@ def store_calibration(rig: Rig, calibration: Calibration, model_name: str) -> Pa
         "format": FORMAT,
         "hardware": _hardware(rig),
         "measured_with": model_name,
-        "ratios": dataclasses.asdict(calibration),
+        "ratios": _ratios(calibration),
     }
     path = calibration_path(rig)
     write_atomically(path, (json.dumps(stored, indent=2) + "\n").encode())
