@@ -27,7 +27,7 @@ def plan_json(plan: "Plan") -> dict[str, object]:
         "env": plan.env,
         "prefix": plan.prefix,
         "workers": worker_commands(job.rig, placement),
-        "devices": [_device(use, placement.layer_devices[:-1].count(use.name)) for use in plan.devices],
+        "devices": [device_json(use, placement.layer_devices[:-1].count(use.name)) for use in plan.devices],
         "rules": [
             {"pattern": rule.pattern, "device": rule.device, "tensors": len(taken), "bytes": sum(t.size for t in taken)}
             for rule, taken in effects
@@ -48,7 +48,7 @@ def plan_json(plan: "Plan") -> dict[str, object]:
     }
 
 
-def _device(use: DeviceMemory, layers: int) -> dict[str, object]:
+def device_json(use: DeviceMemory, layers: int) -> dict[str, object]:
     return {
         "name": use.name,
         "description": use.description,

@@ -1,0 +1,117 @@
+"""Several models that are loaded at once on one rig, each in a process of its own, and what they take together."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from fit.codes import Code
+from fit.findings import Finding, error
+from fit.hardware.catalogue import idle_bytes
+from fit.hardware.rig import HOST, Gpu, Rig
+from fit.memory.breakdown import DeviceMemory, ExtraMemory
+from fit.plan import Plan
+from fit.units import show_size
+
+CONTEXTS = "cuda_contexts"  # the name of the extra memory that a card gives to its second and later processes
+
+
+@dataclass(frozen=True)
+class Member:
+    """One model of a stack."""
+
+    name: str
+    plan: Plan
+    # The rig's name for each card that this process calls otherwise, as it does under CUDA_VISIBLE_DEVICES.
+    rig_names: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def memory_on(self, device: str) -> DeviceMemory | None:
+        """Return what it takes of the device that the rig calls by this name, or None if it does not use it."""
+        for memory in self.plan.devices:
+            if self.rig_names.get(memory.name, memory.name) == device:
+                return memory
+        return None
+
+
+@dataclass(frozen=True)
+class Stack:
+    rig: Rig  # with the memory that is free before any of the models is loaded
+    members: tuple[Member, ...]
+    notes: tuple[Finding, ...] = ()  # about the stack as a whole; each plan keeps its own
+
+    @cached_property
+    def devices(self) -> tuple[DeviceMemory, ...]:
+        """The totals: each card that a model uses, in the rig's order, then the host."""
+        cards = [_card_total(gpu, self._memory_on(gpu.name)) for gpu in self.rig.gpus if self._memory_on(gpu.name)]
+        return (*cards, _total(HOST, "RAM", self.rig.host.ram_bytes, self._memory_on(HOST)))
+
+    @property
+    def fits(self) -> bool:
+        """Whether the totals fit, and each plan does: one may be held to less, such as a NUMA node's RAM."""
+        if any(device.shortfall_bytes for device in self.devices):
+            return False
+        return all(member.plan.fits for member in self.members)
+
+    @property
+    def verified(self) -> bool:
+        return all(member.plan.verified for member in self.members)
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return (*self._shortfalls(), *self.notes)
+
+    def _memory_on(self, device: str) -> list[DeviceMemory]:
+        found = (member.memory_on(device) for member in self.members)
+        return [memory for memory in found if memory is not None]
+
+    def _shortfalls(self) -> Iterator[Finding]:
+        for device in self.devices:
+            if not device.shortfall_bytes:
+                continue
+            shares = []
+            for member in self.members:
+                if memory := member.memory_on(device.name):
+                    shares.append(f"{show_size(memory.needed_bytes)} for {member.name}")
+            where = "RAM" if device.name == HOST else f"{device.name} ({device.description})"
+            yield error(
+                Code.DOES_NOT_FIT,
+                f"{where} is short by {show_size(device.shortfall_bytes)} with these models loaded together. "
+                f"They take {', '.join(shares)}.",
+            )
+
+
+def context_bytes(gpu: Gpu) -> int:
+    """Return what the driver takes of a card for each process that uses it.
+
+    A card's free memory has one such context taken off already. A GPU that shares RAM has its driver in the host's
+    allowance.
+    """
+    if gpu.card.unified:
+        return 0
+    return gpu.card.total_bytes - idle_bytes(gpu.card.family, gpu.card.total_bytes)
+
+
+def _card_total(gpu: Gpu, processes: Sequence[DeviceMemory]) -> DeviceMemory:
+    contexts = (len(processes) - 1) * context_bytes(gpu)
+    return _total(gpu.name, gpu.card.name, gpu.free_bytes, processes, contexts)
+
+
+def _total(
+    name: str, description: str, free_bytes: int, processes: Sequence[DeviceMemory], contexts: int = 0
+) -> DeviceMemory:
+    """Return the sum. Nothing is shared: each process has its own allowance and its own saved conversations."""
+    extras = Counter({CONTEXTS: contexts})
+    for process in processes:
+        for extra in process.extras:
+            extras[extra.name] += extra.size
+    return DeviceMemory(
+        name=name,
+        description=description,
+        free_bytes=free_bytes,
+        weights_bytes=sum(process.weights_bytes for process in processes),
+        cache_bytes=sum(process.cache_bytes for process in processes),
+        compute_bytes=sum(process.compute_bytes for process in processes),
+        allowance_bytes=sum(process.allowance_bytes for process in processes),
+        extras=tuple(ExtraMemory(kind, size) for kind, size in extras.items() if size),
+        paged_bytes=sum(process.paged_bytes for process in processes),
+    )

@@ -1,0 +1,83 @@
+"""Several models on one rig, in the terminal."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from fit.hardware.rig import HOST
+from fit.memory.breakdown import DeviceMemory
+from fit.stack import CONTEXTS, Stack
+from fit.units import show_size
+from rigfit.views.console import console, plain, print_trimmed
+from rigfit.views.findings import findings_list
+
+
+def show_stack(stack: Stack) -> None:
+    """Print the verdict, each model's speed and memory, the totals, and the findings about the whole."""
+    out = console()
+    out.print(_verdict(stack))
+    for section in stack_tables(stack):
+        out.print()
+        print_trimmed(out, section)
+    if stack.findings:
+        out.print()
+        print_trimmed(out, findings_list(stack.findings))
+
+
+def stack_tables(stack: Stack) -> Iterator[RenderableType]:
+    """Yield the table of speeds, and the table of memory."""
+    yield _speeds(stack)
+    yield _memory(stack)
+
+
+def _verdict(stack: Stack) -> Text:
+    verdict = ("Fits", "bold green") if stack.fits else ("Does not fit", "bold red")
+    basis = "counted by llama.cpp" if stack.verified else "estimated"
+    return Text.assemble(verdict, f" ({basis}): {len(stack.members)} models loaded together")
+
+
+def _table(*headings: str) -> Table:
+    table = Table(*map(plain, headings), box=None, pad_edge=False, header_style="bold")
+    for column in table.columns:
+        column.overflow = "fold"
+    for column in table.columns[1:]:
+        column.justify = "right"
+    return table
+
+
+def _speeds(stack: Stack) -> Table:
+    table = _table("Speed (modelled, one at a time)", "context", "decode t/s", "prefill t/s")
+    for member in stack.members:
+        speed = member.plan.speed
+        context = member.plan.launch.settings.n_ctx_seq
+        table.add_row(plain(member.name), str(context), f"{speed.decode_tps:.1f}", f"{speed.prefill_tps:.0f}")
+    return table
+
+
+def _memory(stack: Stack) -> Table:
+    """Return a row for each device, and a column for each model."""
+    has_contexts = any(map(_contexts, stack.devices))
+    headings = [member.name for member in stack.members]
+    if has_contexts:
+        headings.append("driver")
+    table = _table("Memory", *headings, "left")
+    for device in stack.devices:
+        shares = [member.memory_on(device.name) for member in stack.members]
+        cells = [show_size(share.needed_bytes) if share else "" for share in shares]
+        if has_contexts:
+            cells.append(show_size(_contexts(device)) if _contexts(device) else "")
+        name = "RAM" if device.name == HOST else f"{device.name} {device.description}"
+        table.add_row(plain(name), *cells, _left(device))
+    return table
+
+
+def _contexts(device: DeviceMemory) -> int:
+    return sum(extra.size for extra in device.extras if extra.name == CONTEXTS)
+
+
+def _left(device: DeviceMemory) -> Text:
+    if device.shortfall_bytes:
+        return Text(f"{show_size(device.shortfall_bytes)} short", "bold red")
+    return Text(show_size(device.spare_bytes))
