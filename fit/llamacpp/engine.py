@@ -1,6 +1,23 @@
 """Which llama.cpp will run a plan, and what it can do."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+
+PINNED_COMMIT = "f5e6915"  # the llama.cpp in llama-cpp-python 0.3.38
+IK_LLAMA = "ik_llama.cpp"
+
+# What ik_llama.cpp lacks, or reads in another way: its `--fit` takes no value (common/common.cpp at 8337e4cd).
+# fmt: off
+_NOT_IN_IK = frozenset({
+    "--fit", "--load-mode", "--moe-cache-mib", "--kv-unified", "--swa-full", "--no-op-offload", "--no-host",
+    "--no-repack", "--mmproj-device", "--spec-type", "--spec-draft-n-max", "--list-devices", "--models-preset",
+    "--models-memory-margin", "--sleep-idle-seconds", "--cache-reuse", "--lazy-mode", "--cors-origins",
+})
+# fmt: on
+_BUILD_NUMBER = re.compile(r"(?:^|\(build )(\d+)[ ,]")  # "7880 (ecb31ec)", or "1.0.0 (build 11200, commit f5e6915)"
+_LEAST_TRUE_BUILD_NUMBER = 1000  # a build from a shallow clone, as conda-forge's are, counts only the commits it has
+_LAST_BUILD_WITH_FEW_CACHE_TYPES = 10819  # llama.cpp issue 28455
+_CACHE_TYPES_OF_EVERY_BUILD = ("f32", "f16", "bf16", "q8_0", "q4_0")  # ggml-cuda/fattn.cu, without FA_ALL_QUANTS
 
 
 @dataclass(frozen=True)
@@ -11,17 +28,100 @@ class Engine:
     """
 
     python: bool = False  # llama-cpp-python, through `rigfit.load`; else llama-server
-    flags: frozenset[str] | None = None  # those in that llama-server's `--help`; None: the pinned engine's
+    flags: frozenset[str] | None = field(default=None, repr=False)  # those in its `--help`; None: the pinned engine's
     version: str = ""
     program: str | None = None  # the llama-server's path, if there is one on this machine
+    subcommand: tuple[str, ...] = ()  # ("serve",) for the unified `llama` program
+    split_modes: frozenset[str] | None = field(default=None, repr=False)  # None: the pinned engine's
+    spec_types: frozenset[str] | None = field(default=None, repr=False)  # None: the pinned engine's
+    fork: str = ""  # its name, if the program is not mainline llama.cpp
+    problem: str = ""  # why the program could not be asked what it can do
+    counts_itself: bool = False  # it sees the plan's cards, and the plan's figures are its own
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        """The words that start the server, before its flags."""
+        return (self.program or "llama-server", *self.subcommand)
+
+    @property
+    def can_run(self) -> bool:
+        """Whether rigfit may start it: a fork's or a broken program's commands are only printed."""
+        return not self.fork and not self.problem
 
     def knows(self, flag: str) -> bool:
         """Return whether the flag may be given to it."""
+        if self.fork == IK_LLAMA:
+            return flag not in _NOT_IN_IK
         return self.flags is None or flag in self.flags
+
+    def has_spec_type(self, kind: str) -> bool:
+        """Return whether it can draft in this way, such as "draft-mtp"."""
+        if kind == "draft-simple":
+            return True  # a build that does not list it takes `-md` with no type
+        return self.lists_spec_type(kind)
+
+    def lists_spec_type(self, kind: str) -> bool:
+        """Return whether `--spec-type` takes this value."""
+        return self.knows("--spec-type") and (self.spec_types is None or kind in self.spec_types)
+
+    def attends_on_gpu(self, cache_k: str, cache_v: str) -> bool:
+        """Return whether a stock CUDA build has flash attention for this cache. If not, it runs on the CPU."""
+        if cache_k == cache_v and cache_k in _CACHE_TYPES_OF_EVERY_BUILD:
+            return True
+        if self._build_number is None:
+            return self.has_expert_cache  # which came later
+        return self._build_number > _LAST_BUILD_WITH_FEW_CACHE_TYPES
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether it is the llama.cpp that counts on virtual cards, or no program in particular."""
+        if not self.can_run:
+            return False
+        return self.flags is None or PINNED_COMMIT in self.version
+
+    @property
+    def differs_from_counter(self) -> bool:
+        """Whether the plan's figures come from another build than this, so that it needs more room."""
+        return not self.is_pinned and not self.counts_itself
+
+    @property
+    def can_count(self) -> bool:
+        """Whether it is a program that prints its buffers before it loads a model."""
+        return self.program is not None and self.can_run and self.knows("--fit")
+
+    @property
+    def can_measure(self) -> bool:
+        """Whether it has the router's measuring role. A build without it would start a real load."""
+        return self.knows("--models-memory-margin")
+
+    @property
+    def has_tensor_split(self) -> bool:
+        """Whether it has `--split-mode tensor`."""
+        return not self.fork and (self.split_modes is None or "tensor" in self.split_modes)
+
+    @property
+    def splits_quantized_cache(self) -> bool:
+        """Whether tensor split takes a quantized cache. Builds of April and May 2026 refused one."""
+        return self.has_tensor_split and not self.is_older
 
     @property
     def has_expert_cache(self) -> bool:
         return self.knows("--moe-cache-mib")
+
+    @property
+    def has_router(self) -> bool:
+        """Whether it can serve several models from an INI file."""
+        return not self.python and self.knows("--models-preset")
+
+    @property
+    def saves_slots(self) -> bool:
+        """Whether it can save a conversation to a file and restore it."""
+        return not self.python and self.knows("--slot-save-path")
+
+    @property
+    def reads_embeddings_lazily(self) -> bool:
+        """Whether it reads a large embedding table from disk by rows."""
+        return self.knows("--lazy-mode")
 
     @property
     def places_projector(self) -> bool:
@@ -47,3 +147,10 @@ class Engine:
     def evicts_before_saving(self) -> bool:
         """Older builds check the prompt cache's limit only after saving a conversation (llama.cpp issue 21690)."""
         return not self.is_older
+
+    @property
+    def _build_number(self) -> int | None:
+        found = _BUILD_NUMBER.search(self.version)
+        if found is None or int(found[1]) < _LEAST_TRUE_BUILD_NUMBER:
+            return None
+        return int(found[1])

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fit.units import MIB
-from gguf_tools.errors import EngineError
 from runtime.engine.bindings import find_bindings
-from runtime.engine.llama_server import TIMEOUT_S, ask_server
+from runtime.engine.llama_server import ask_server, read_engine
+from runtime.engine.process import ProgramError
 
+TIMEOUT_S = 45  # starting CUDA on eight cards without persistence mode takes tens of seconds
 MANAGED_MEMORY = "GGML_CUDA_ENABLE_UNIFIED_MEMORY"
 _DEVICE_LINE = re.compile(r"^ +(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)  # common/arg.cpp
 _NOT_LOCAL_GPUS = ("BLAS", "CPU", "RPC", "AMX")
@@ -75,7 +76,15 @@ def read_device_list(text: str, program: str) -> Listing:
 
 
 def server_listing(server: Path) -> Listing:
+    """Return the devices that it sees now. A fork or a broken program has a `problem`, and is not asked."""
+    engine = read_engine(server)
+    if not engine.can_run:
+        return Listing(str(server), problem=engine.problem or f"it is {engine.fork}, which has no --list-devices")
+    environment = _environment()
     try:
-        return read_device_list(ask_server(server, "--list-devices", _environment()), str(server))
-    except EngineError as error:
+        answer = ask_server(server, ["--list-devices"], environment, TIMEOUT_S)
+    except ProgramError as error:
         return Listing(str(server), problem=str(error))
+    if answer.failure:
+        return Listing(str(server), problem=f"--list-devices failed ({answer.failure})")
+    return read_device_list(answer.text, str(server))

@@ -1,0 +1,115 @@
+"""A short run of an engine's program, which is bounded in time and leaves no process behind."""
+
+import contextlib
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Self
+
+import psutil
+
+from gguf_tools.errors import EngineError
+
+_LONGEST_LINE = 1 << 16
+_MOST_OUTPUT = 64 << 20  # a count of the largest model logs about 2 MiB
+_EXIT_WAIT_S = 5.0  # a killed process has to give its cards back
+
+
+class ProgramError(EngineError):
+    """The program did not start, or did not finish in time."""
+
+
+class Program:
+    """Use it in a `with` block, which kills the program and all that it started."""
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._deadline = time.monotonic() + timeout_s
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        try:
+            self._process = subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # on POSIX, so that a wrapper script's orphans can be found
+            )
+        except OSError as error:
+            raise ProgramError(f"it could not be started ({error.strerror or error})") from None
+        threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def lines(self) -> Iterator[str]:
+        """Yield the lines of its standard output and standard error, as they come."""
+        while True:
+            try:
+                line = self._lines.get(timeout=self._seconds_left())
+            except queue.Empty:
+                raise self._too_slow() from None
+            if line is None:
+                return
+            yield line
+
+    def exit_status(self) -> int:
+        try:
+            return self._process.wait(self._seconds_left())
+        except subprocess.TimeoutExpired:
+            raise self._too_slow() from None
+
+    def kill(self) -> None:
+        started = self._descendants()
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        for process in started:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_WAIT_S)
+        _wait_for(started)
+
+    def _descendants(self) -> list[psutil.Process]:
+        if self._process.poll() is not None:
+            return []
+        try:
+            return psutil.Process(self._process.pid).children(recursive=True)
+        except psutil.Error:
+            return []
+
+    def _read(self, output: IO[bytes]) -> None:
+        with output:
+            size = 0
+            while size < _MOST_OUTPUT and (line := output.readline(_LONGEST_LINE)):
+                size += len(line)
+                self._lines.put(line.decode(errors="replace").rstrip("\r\n"))
+        self._lines.put(None)
+
+    def _seconds_left(self) -> float:
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            raise self._too_slow()
+        return left
+
+    def _too_slow(self) -> ProgramError:
+        return ProgramError(f"it gave no answer in {self._timeout_s:g} s")
+
+
+def _wait_for(processes: Sequence[psutil.Process]) -> None:
+    """Wait until they have ended. An orphan may stay a zombie for long, where psutil would go on waiting."""
+    deadline = time.monotonic() + _EXIT_WAIT_S
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)
