@@ -23,7 +23,7 @@ def cost(job: Job, launch: Launch, counts: Counts, depth: int | None = None) -> 
     settings = launch.settings
     uses = device_memory(job, launch, counts)
     depth = workload_for(job.request.goal, settings.n_ctx_seq).depth if depth is None else depth
-    speed = predict(job.model, job.rig, launch, depth, job.request.moe_hit_rate, paged_bytes=uses[-1].paged_bytes)
+    speed = predict(job, launch, depth, paged_bytes=uses[-1].paged_bytes)
     held = conversations_held(job, settings, counts)
     return Plan(job, launch, uses, speed, counts.verified, conversations_in_ram=held)
 

@@ -100,7 +100,7 @@ def improve(checked: Checked, depth: int | None = None) -> Better | None:
         plan = assess_launch(plan.job, launch, depth)
     if not plan.fits:
         return None
-    return Better(replace(plan, launch=launch), predict(old.job.model, old.job.rig, old.launch, plan.speed.depth))
+    return Better(replace(plan, launch=launch), predict(old.job, old.launch, plan.speed.depth))
 
 
 def _model_source(command: Command, directory: str) -> str:

@@ -106,7 +106,7 @@ def main() -> None:
         ours = launch_of(read_command(argv), job.model, rig)
         placement, their_seconds = engines_fit(job, scenario.context)
         launches = (replace(ours, placement=placement), ours)
-        theirs, mine = (predict(job.model, rig, launch, scenario.context // 2).decode_tps for launch in launches)
+        theirs, mine = (predict(job, launch, scenario.context // 2).decode_tps for launch in launches)
         mixed += [mine / theirs] * (len(set(scenario.cards)) > 1)
         times = f"{their_seconds:.1f} | {our_seconds:.1f}"
         print(f"| {name} | {theirs:.1f} | {mine:.1f} | {mine / theirs:.2f} | {times} |", flush=True)

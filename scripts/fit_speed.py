@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from fit.hardware.rig import HOST, Family
+from fit.job import Job
 from fit.speed.constants import FITTED_FILE, KERNEL_PRIORS, PRIORS, Constants, Kernels, Shared
 from fit.speed.prediction import predict
 from fit.speed.processors import kernel_family
@@ -59,7 +60,7 @@ def score(run: Run, constants: Constants) -> Result:
 
 @lru_cache(maxsize=8192)  # most steps of the fit change a family that this run does not have
 def _score(run: Run, shared: Shared, kernels: frozenset[tuple[Family, Kernels]]) -> Result:
-    constants, given = Constants(dict(kernels), shared), (run.model, run.rig, run.launch)
+    constants, given = Constants(dict(kernels), shared), (Job(run.model, run.rig), run.launch)
     decode = run.decode_tps and predict(*given, run.depth, constants=constants).decode_tps / run.decode_tps
     prefill = run.prefill_tps and (
         predict(*given, run.prompt_depth, prompt=run.prompt, constants=constants).prefill_tps / run.prefill_tps

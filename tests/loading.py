@@ -36,7 +36,7 @@ def hand_plan(path, *, gpus=(), layer_devices=None, rules=(), uses=(), request=N
     launch = Launch(placement, Settings(**defaults | settings))
     adapters = tuple(open_model(str(adapter), "adapter") for adapter in adapters)
     job = Job(model, rig, request or Request(), Engine(python=True), adapters=adapters)
-    return Plan(job, launch, tuple(uses), predict(model, rig, launch, 0), verified=False)
+    return Plan(job, launch, tuple(uses), predict(job, launch, 0), verified=False)
 
 
 def in_new_process(env, function, *args):

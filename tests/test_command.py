@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from fit.check.command_launch import launch_of
 from fit.hardware.gpu_spec import describe_cards
 from fit.hardware.rig import HOST, Host, Rig
+from fit.job import Job
 from fit.llamacpp.engine import Engine
 from fit.llamacpp.options import known_options
 from fit.llamacpp.patterns import portable_pattern
@@ -224,7 +225,7 @@ VALUES = st.sampled_from(["0", "1", "-1", "7", "1e38,1e38", "99999999999", "", "
 def test_any_command_gives_a_speed_or_a_refusal(pairs):
     with suppress(InputError):
         plan = launch_of(read_command([word for pair in pairs for word in pair]), MOE, RIG)
-        assert predict(MOE, RIG, plan, 100).decode_tps > 0
+        assert predict(Job(MOE, RIG), plan, 100).decode_tps > 0
 
 
 @pytest.mark.filterwarnings("error")

@@ -14,7 +14,7 @@ from fit.memory.budget import device_memory
 from fit.memory.estimate import estimate
 from fit.placement import Placement
 from fit.request import ALL_LAYERS, Goal
-from fit.search.candidate import turn_seconds
+from fit.speed.prediction import workload_seconds
 from fit.speed.workload import workload_for
 from fit.units import GIB, MIB
 from gguf_tools import families
@@ -25,7 +25,7 @@ from tests.planning import CARDS, codes, estimated, example, random_cards, rando
 
 def seconds(plan, launch=None):
     turn = workload_for(plan.job.request.goal, plan.launch.settings.n_ctx_seq)
-    return turn_seconds(plan.job, launch or plan.launch, turn)
+    return workload_seconds(plan.job, launch or plan.launch, turn)
 
 
 def every_placement(model, names):

@@ -6,10 +6,12 @@ from fit.check.command_launch import launch_of
 from fit.experts.cache import cache_groups, cache_is_usable, cache_shares, smallest_cache
 from fit.hardware.gpu_spec import describe_cards
 from fit.hardware.rig import HOST, Calibration, Host, Remote, Rig
+from fit.job import Job
 from fit.llamacpp.read_args import read_command
+from fit.request import Request
 from fit.speed.constants import fitted
 from fit.speed.op_costs import OpCosts
-from fit.speed.prediction import best_cpu_share, predict
+from fit.speed.prediction import predict
 from fit.speed.time import Time
 from fit.units import GIB, MIB
 from scripts.fit_speed import held_out, median_error, score
@@ -27,8 +29,8 @@ def launch(model, rig, args):
     return launch_of(read_command(args.split()), model, rig)
 
 
-def speed(model, rig, args="", depth=0, **options):
-    return predict(model, rig, launch(model, rig, args), depth, **options)
+def speed(model, rig, args="", depth=0, hit_rate=None, **options):
+    return predict(Job(model, rig, Request(moe_hit_rate=hit_rate)), launch(model, rig, args), depth, **options)
 
 
 def with_links(rig, link_gbs):
@@ -54,12 +56,12 @@ def test_the_shapes_have_the_published_sizes():
 def test_a_prediction_is_the_sum_of_its_items():
     rig = rig_of("RTX 4090", "P40")
     plan = launch(MOE, rig, r"-ts 1,0 -ot blk\.[0-9]\..*exps=CUDA1,(up|down)_exps=CPU")
-    costs = OpCosts(MOE, rig, plan.settings, "CUDA0", 1000)
+    costs = OpCosts(Job(MOE, rig), plan.settings, ["CUDA0"], 1000)
     items = [costs.tensor(tensor, plan.placement.device_of(tensor)) for tensor in MOE.tensors]
     items += [costs.layer(index, "CUDA0") for index in range(36)] + [costs.hop(HOST, "CUDA0")]
     items += [costs.hop("CUDA0", "CUDA1"), costs.hop("CUDA1", "CUDA0")] * 10
     items += [costs.hop("CUDA0", HOST), costs.hop(HOST, "CUDA0")] * 26
-    whole = predict(MOE, rig, plan, 1000)
+    whole = predict(Job(MOE, rig), plan, 1000)
     assert 1 / whole.decode_tps == pytest.approx(sum(item.decode for item in items))
     assert 1 / whole.prefill_tps == pytest.approx(sum(item.prefill for item in items))
 
@@ -67,7 +69,7 @@ def test_a_prediction_is_the_sum_of_its_items():
 def test_lookups_and_nextn_blocks_cost_nothing():
     rig = rig_of("RTX 4090")
     model = replace(DENSE, layers=(*DENSE.layers[:-1], replace(DENSE.layers[-1], nextn=True)))
-    costs = OpCosts(model, rig, launch(model, rig, "").settings, "CUDA0", 0)
+    costs = OpCosts(Job(model, rig), launch(model, rig, "").settings, ["CUDA0"], 0)
     assert costs.layer(31, "CUDA0") == costs.tensor(model.by_name["token_embd.weight"], HOST) == Time(0, 0)
     assert speed(model, rig).decode_tps == pytest.approx(speed(DENSE, rig).decode_tps * 1.03, rel=0.01)
 
@@ -165,8 +167,15 @@ def test_streaming_loses_over_pcie_and_wins_over_a_coherent_link():
 
 def test_misses_go_to_whichever_is_faster():
     slow, fast = rig_of("RTX 4090"), with_links(rig_of("RTX 4090", bandwidth=384), 450)
-    shares = [best_cpu_share(MOE, rig, launch(MOE, rig, "-cmoe --moe-cache-mib 16000")) for rig in (slow, fast)]
-    assert shares == [0.8, 0]
+    args = "-cmoe --moe-cache-mib 16000"
+    shared = f"{args} --moe-cache-cpu-share 0.8"
+    assert speed(MOE, slow, shared).decode_tps > speed(MOE, slow, args).decode_tps
+    assert speed(MOE, fast, shared).decode_tps < speed(MOE, fast, args).decode_tps
+
+
+def test_a_type_that_no_card_multiplies_runs_on_the_cpu():
+    ternary = speed(shaped_model("llama3-8b", "TQ2_0"), rig_of("RTX 3090"))
+    assert ternary.decode_tps < 0.5 * speed(DENSE, rig_of("RTX 3090")).decode_tps
 
 
 def test_a_measured_hit_rate_replaces_the_cautious_one():

@@ -1,7 +1,8 @@
 """The engine's expert cache (src/llama-moe-cache.cpp): the layers it takes, its split and its hit rate."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -49,10 +50,17 @@ def cache_groups(model: Model, placement: Placement, settings: Settings) -> list
     """Return the groups that the engine forms for these settings, each with its slots."""
     if not settings.moe_cache:
         return []
+    return with_slots(model, _eligible_groups(model, placement), _split(placement), settings)
+
+
+def with_slots(
+    model: Model, groups: Sequence[CacheGroup], split: Mapping[str, float], settings: Settings
+) -> list[CacheGroup]:
+    """Return the groups, each with the slots that it gets of the cache. `split` is `-ts`, by card."""
     spare = _spare_slots(model, settings)
     return [
         replace(group, slots=_slots(model, group, int(settings.moe_cache * share), spare))
-        for group, share in _budget_shares(model, placement)
+        for group, share in _shares_of(groups, split)
     ]
 
 
@@ -98,22 +106,26 @@ def _slots(model: Model, group: CacheGroup, budget: int, spare: int) -> int:
 
 
 def _budget_shares(model: Model, placement: Placement) -> list[tuple[CacheGroup, float]]:
-    """Split the whole among cards by `-ts`, and then among each card's groups by bytes."""
-    groups = _eligible_groups(model, placement)
-    host_bytes = {group.device: sum(g.host_bytes for g in groups if g.device == group.device) for group in groups}
-    split = {
-        name: part for name, part in zip(placement.devices, placement.tensor_split, strict=True) if name in host_bytes
-    }
-    return [
-        (group, split[group.device] / sum(split.values()) * group.host_bytes / host_bytes[group.device])
-        for group in groups
-    ]
+    return _shares_of(_eligible_groups(model, placement), _split(placement))
+
+
+def _split(placement: Placement) -> dict[str, float]:
+    return dict(zip(placement.devices, placement.tensor_split, strict=True))
+
+
+def _shares_of(groups: Sequence[CacheGroup], split: Mapping[str, float]) -> list[tuple[CacheGroup, float]]:
+    """Return each group's share of the cache: it is split among cards by `-ts`, and on each card by bytes."""
+    host_bytes: Counter[str] = Counter()
+    for group in groups:
+        host_bytes[group.device] += group.host_bytes
+    whole = sum(split[device] for device in host_bytes)
+    return [(group, split[group.device] / whole * group.host_bytes / host_bytes[group.device]) for group in groups]
 
 
 def _eligible_groups(model: Model, placement: Placement) -> list[CacheGroup]:
     """A layer is eligible if it is on a card and all its experts are in RAM."""
     members: dict[tuple[object, ...], list[int]] = {}
-    banks = _expert_banks(model)
+    banks = expert_banks(model)
     for index, tensors in banks.items():
         device = placement.layer_devices[index]
         if device != HOST and all(placement.moved.get(tensor.name) == HOST for tensor in tensors):
@@ -122,7 +134,8 @@ def _eligible_groups(model: Model, placement: Placement) -> list[CacheGroup]:
 
 
 @lru_cache(maxsize=32)
-def _expert_banks(model: Model) -> Mapping[int, tuple[Tensor, ...]]:
+def expert_banks(model: Model) -> Mapping[int, tuple[Tensor, ...]]:
+    """Return the tensors that the cache would serve, by block."""
     banks = {}
     for index, layer in enumerate(model.layers):
         found = (model.by_name.get(f"blk.{index}.ffn_{bank}_exps.weight") for bank in _BANKS)

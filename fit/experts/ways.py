@@ -27,7 +27,7 @@ def compare_ways(plan: Plan, searched: Mapping[Way, Candidate]) -> tuple[ExpertW
     launches.setdefault("stream", (_with_cache(on_cpu, least), fits))
 
     def way(name: Way, launch: Launch, fits: bool) -> ExpertWay:
-        speed = predict(job.model, job.rig, launch, plan.speed.depth, job.request.moe_hit_rate)
+        speed = predict(job, launch, plan.speed.depth)
         return ExpertWay(
             name, plan.speed if launch is chosen else speed, launch.settings.moe_cache, fits, launch is chosen
         )

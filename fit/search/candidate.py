@@ -11,7 +11,8 @@ from fit.launch import Launch, Settings
 from fit.llamacpp.overrides import rules_for
 from fit.placement import Placement
 from fit.search.layout import Board, Layout
-from fit.speed.prediction import best_cpu_share, predict
+from fit.speed.prediction import workload_seconds
+from fit.speed.shared_work import CPU_SHARES
 from fit.speed.workload import Workload
 from gguf_tools.model import Role
 
@@ -37,22 +38,11 @@ def candidate(job: Job, board: Board, layout: Layout, turn: Workload) -> Candida
     paged = max(0, in_ram - job.rig.host.ram_bytes) if job.request.allow_disk else 0
     launch = replace(launch, settings=_with_load_mode(job, launch, paged=bool(paged)))
     if launch.settings.moe_cache:
-        share = best_cpu_share(job.model, job.rig, launch, job.request.moe_hit_rate)
-        launch = replace(launch, settings=replace(launch.settings, moe_cpu_share=share))
+        ways = (replace(launch, settings=replace(launch.settings, moe_cpu_share=share)) for share in CPU_SHARES)
+        launch = min(ways, key=lambda way: workload_seconds(job, way, turn))
     return Candidate(
-        launch, layout.overflow, turn_seconds(job, launch, turn, paged), layout.used, board.order, layout.shares
+        launch, layout.overflow, workload_seconds(job, launch, turn, paged), layout.used, board.order, layout.shares
     )
-
-
-def turn_seconds(job: Job, launch: Launch, turn: Workload, paged: int = 0) -> float:
-    speed = predict(
-        job.model, job.rig, launch, turn.depth, job.request.moe_hit_rate, prompt=turn.prompt, paged_bytes=paged
-    )
-    seconds = turn.seconds(1 / speed.decode_tps, 1 / speed.prefill_tps)
-    if handicap := turn.handicap(job.model.size):
-        local = {gpu.name for gpu in job.rig.gpus if not gpu.remote}
-        seconds += handicap * sum(one.size for one in job.model.tensors if launch.placement.device_of(one) not in local)
-    return seconds
 
 
 def with_host_settings(job: Job, settings: Settings, devices: tuple[str, ...], in_ram: int) -> Settings:

@@ -11,7 +11,7 @@ from fit.launch import Settings
 from fit.search.knapsack import Offer
 from fit.search.movable import Stock, shape_of
 from fit.speed.op_costs import OpCosts
-from fit.speed.prediction import pipeline_saving
+from fit.speed.shared_work import pipeline_saving
 from fit.speed.workload import Workload
 from gguf_tools.model import Tensor
 
@@ -21,10 +21,10 @@ Spread = tuple[int, str, tuple[str, ...]]
 
 class Prices:
     def __init__(self, job: Job, settings: Settings, stock: Stock, turn: Workload, prefill_gpu: str | None) -> None:
-        self._pace = OpCosts(job.model, job.rig, settings, prefill_gpu, turn.depth, turn.prompt)
+        self._pace = OpCosts(job, settings, [prefill_gpu] if prefill_gpu else [], turn.depth, turn.prompt)
         self._job, self._settings, self._stock, self._turn, self._prefill_gpu = job, settings, stock, turn, prefill_gpu
         self._local = {gpu.name for gpu in job.rig.gpus if not gpu.remote}
-        self._handicap = turn.handicap(job.model.size)
+        self._handicap = 3 * max(0.0, 1 - job.model.size / 2**30) / max(1, job.model.size)
         self._unread = {index for index, layer in enumerate(job.model.layers) if layer.nextn}
         first_alike: dict[tuple[object, ...], int] = {}
         self._alike = [first_alike.setdefault(shape_of(tensors), slot) for slot, tensors in enumerate(stock.fixed)]

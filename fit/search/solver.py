@@ -16,7 +16,7 @@ from fit.memory.kv_cache import cache_by_layer
 from fit.memory.roles import DeviceRoles
 from fit.memory.widths import widths
 from fit.plan import Plan, Way
-from fit.search.candidate import Candidate, turn_seconds
+from fit.search.candidate import Candidate
 from fit.search.choices import (
     SMALL_UBATCHES,
     base_settings,
@@ -27,6 +27,7 @@ from fit.search.choices import (
 )
 from fit.search.feedback import Correction
 from fit.search.search import Search
+from fit.speed.prediction import workload_seconds
 from fit.speed.workload import workload_for
 from fit.units import MIB, show_size
 from gguf_tools.errors import InputError
@@ -127,7 +128,7 @@ class _Solver:
         return bool(short) or found.seconds < seconds * (1 - max(worth, _WORTH_A_COUNT * bool(self._counter), 1e-9))
 
     def _score(self, plan: Plan) -> tuple[int, float]:
-        return plan.shortfall_bytes, turn_seconds(self._job, plan.launch, self._turn, plan.devices[-1].paged_bytes)
+        return plan.shortfall_bytes, workload_seconds(self._job, plan.launch, self._turn, plan.devices[-1].paged_bytes)
 
     def _search_widely(self, correction: Correction) -> Candidate:
         job, request = self._job, self._job.request

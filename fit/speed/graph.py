@@ -54,20 +54,27 @@ def graph_of(model: Model) -> Graph:
 def _block(index: int, layer: Layer, tensors: list[Tensor], places: dict[tuple[object, ...], int]) -> Block:
     matrices = [tensor for tensor in tensors if len(tensor.shape) > 1 and tensor.name.endswith(".weight")]
     feed_forward = sorted((tensor for tensor in matrices if tensor.role in _FEED_FORWARD), key=_turn)
-    kernels = (
-        sum(tensor.name.endswith(".weight") for tensor in tensors)
-        + _ATTENTION_KERNELS * bool(layer.kv_heads)
-        + _LATENT_KERNELS * layer.mla
-        + _RECURRENT_KERNELS * bool(layer.state_bytes)
-        + _ROUTING_KERNELS * any(tensor.role is Role.EXPERT for tensor in tensors)
-    )
     return Block(
         index,
         tuple((tensor.name, places[kind_of(tensor)]) for tensor in tensors),
         tuple(tensor.name for tensor in matrices if tensor.role not in _FEED_FORWARD),
         tuple(tensor.name for tensor in feed_forward),
-        kernels,
+        _kernels(layer, tensors),
     )
+
+
+def _kernels(layer: Layer, tensors: list[Tensor]) -> int:
+    """Return how many kernels a block runs."""
+    kernels = len([tensor for tensor in tensors if tensor.name.endswith(".weight")])
+    if layer.kv_heads:
+        kernels += _ATTENTION_KERNELS
+    if layer.mla:
+        kernels += _LATENT_KERNELS
+    if layer.state_bytes:
+        kernels += _RECURRENT_KERNELS
+    if any(tensor.role is Role.EXPERT for tensor in tensors):
+        kernels += _ROUTING_KERNELS
+    return kernels
 
 
 def _turn(tensor: Tensor) -> tuple[int, int]:

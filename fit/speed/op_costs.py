@@ -1,10 +1,13 @@
 """The time that each tensor, block and change of device adds to a token."""
 
 import math
+from collections.abc import Sequence
 
-from fit.hardware.rig import HOST, Calibration, Rig
+from fit.hardware.rig import HOST, Calibration
+from fit.job import Job
 from fit.launch import Settings
-from fit.llamacpp.limits import OFFLOAD_MIN_BATCH
+from fit.llamacpp.limits import NO_MATMUL_TYPES
+from fit.llamacpp.offload import prompt_device
 from fit.speed.constants import Constants, fitted
 from fit.speed.graph import graph_of, kind_of
 from fit.speed.processors import F32_BYTES, MICROSECOND, Processor, card_processor, host_processor
@@ -21,35 +24,41 @@ _UNPINNED_MODES = ("auto", "mmap", "mmap+mlock")
 
 
 class OpCosts:
-    """Prices single items, so that a placement's time is the sum of its items' times.
+    """The time of single items. A placement's time is the sum of its items' times, in a prediction and in the search.
 
-    `first` is the card that computes prompts for weights in RAM. `prompt` is the length of the prompt, which decides
-    how full the ubatches are; without it they are full.
+    `devices` are the cards in the order of `--device`. `prompt` is the length of the prompt, which decides how full
+    the ubatches are; without it they are full.
     """
 
     def __init__(
         self,
-        model: Model,
-        rig: Rig,
+        job: Job,
         settings: Settings,
-        first: str | None,
+        devices: Sequence[str],
         depth: int,
         prompt: int | None = None,
         constants: Constants | None = None,
     ) -> None:
-        self._model, self._settings, self._depth = model, settings, depth
-        self._constants, self._disk_gbs = constants or fitted(), rig.host.disk_gbs
+        rig = job.rig
+        self.job = job
+        self._model = job.model
+        self._settings = settings
+        self._depth = depth
+        self._constants = constants or fitted()
         self._gpus = {gpu.name: gpu for gpu in rig.gpus}
         self._calibration = rig.calibration or Calibration()
         self._processors = {HOST: host_processor(rig.host, settings, self._constants)}
         self._known: dict[tuple[object, ...], Time] = {}
         ubatch = max(1, settings.ubatch_tokens)
         self.tokens = prompt / math.ceil(prompt / ubatch) if prompt else ubatch  # in the average ubatch
-        # Repacked weights are not in a host buffer, and RPC devices take no offloaded work (ggml-backend.cpp).
-        offloads = settings.op_offload and self.tokens >= OFFLOAD_MIN_BATCH and (settings.pinned or not settings.repack)
-        self.prompt_device = first if first and offloads and not self._gpus[first].remote else HOST
+        # Repacked weights are not in a host buffer, so they are never uploaded (ggml-backend.cpp).
+        repacked = settings.repack and not settings.pinned
+        self.prompt_device = HOST if repacked else prompt_device(rig, devices, settings, self.tokens)
 
     def tensor(self, tensor: Tensor, device: str) -> Time:
+        """Return what multiplying by a tensor costs, if it is kept on this device."""
+        if tensor.layer is not None and tensor.layer not in graph_of(self._model).blocks:
+            return Time()
         key = (device, *kind_of(tensor))
         if key not in self._known:
             self._known[key] = self._price_tensor(tensor, device)
@@ -102,13 +111,17 @@ class OpCosts:
         return (seconds + split) / self.tokens * self._calibration.gpu_prefill
 
     def from_disk(self, tensor: Tensor) -> Time:
-        """Return what a host tensor adds if none of it stays in RAM."""
-        seconds = tensor.size / (self._disk_gbs * GB)
+        """Return what a host tensor adds if none of it stays in RAM. Of a lookup table, only single rows are read."""
+        if tensor.role is Role.EMBEDDING:
+            return Time()
+        seconds = tensor.size / (self.job.rig.host.disk_gbs * GB)
         return Time(seconds * self.read_share(tensor, 1), seconds * self.read_share(tensor, self.tokens) / self.tokens)
 
     def _price_tensor(self, tensor: Tensor, device: str) -> Time:
         if tensor.role is Role.EMBEDDING:
             return Time()
+        if tensor.type.name in NO_MATMUL_TYPES and len(tensor.shape) > 1 and self.job.rig.gpus:
+            return self._price_on_cpu(tensor, device)
         used = self.read_share(tensor, 1)
         decode = self._processor(device).one_token(tensor) * used
         if tensor.role is Role.OUTPUT:  # only a prompt's last token needs logits
@@ -117,6 +130,20 @@ class OpCosts:
         prefill = self._processor(worker).batch(tensor, self.tokens * used / touched) * touched / self.tokens
         time = self._calibrated(decode, device, prefill, worker)
         return Time(time.decode, time.prefill + (self.upload_for_prompt(tensor) if device == HOST else 0.0))
+
+    def _price_on_cpu(self, tensor: Tensor, device: str) -> Time:
+        """Return the time of a type that no card multiplies. Kept on a card, it is copied back for every use."""
+        cpu = self._processors[HOST]
+        used = self.read_share(tensor, 1)
+        touched = self.read_share(tensor, self.tokens)
+        decode = cpu.one_token(tensor) * used + 2 * self._split(device, HOST, 1)
+        per_ubatch = cpu.batch(tensor, self.tokens * used / touched) * touched
+        per_ubatch += 2 * self._split(self._for_prompts(device), HOST, self.tokens)
+        if device != HOST:
+            copy = self.upload(tensor.size, device)
+            decode += copy
+            per_ubatch += copy
+        return self._calibrated(decode, HOST, per_ubatch / self.tokens, HOST)
 
     def _price_layer(self, layer: Layer, kernels: int, device: str) -> Time:
         keeper = device if self._settings.offload_cache else HOST

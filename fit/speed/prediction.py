@@ -1,26 +1,23 @@
 """A whole launch's speed: `OpCosts` summed over the placement, then what does not add up item by item."""
 
-import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
 
-from fit.experts.cache import CacheGroup, assumed_hit_rate, cache_groups
-from fit.hardware.rig import HOST, Rig
-from fit.launch import Launch, Settings
+from fit.experts.cache import CacheGroup, cache_groups
+from fit.hardware.rig import HOST
+from fit.job import Job
+from fit.launch import Launch
 from fit.placement import Placement
 from fit.speed.constants import Constants, fitted
 from fit.speed.graph import Graph, graph_of
 from fit.speed.op_costs import OpCosts
-from fit.speed.time import Time
+from fit.speed.shared_work import expert_cache_changes, hit_rate, paged_share, pipeline_saving
 from fit.speed.time_breakdown import TimeBreakdown, Work
-from gguf_tools.model import Model, Role, Tensor
+from fit.speed.workload import Workload
+from gguf_tools.model import Role, Tensor
 
-# Time falls in a straight line with the CPU's share, but near 1 too few experts enter the cache to keep it fresh.
-CPU_SHARES = (0.0, 0.8)
-# Of the link's rate for whole tensors: a miss is a copy of a few MiB that waits for the router. A cautious estimate.
-SMALL_UPLOAD_RATE = 0.7
 GUESSED_CARD_SPREAD = 2.0  # the power to which the range is raised when a card's figures are guesses
 
 
@@ -40,43 +37,28 @@ class Speed:
 
 
 def predict(
-    model: Model,
-    rig: Rig,
+    job: Job,
     launch: Launch,
     depth: int,
-    hit_rate: float | None = None,
     *,
     prompt: int | None = None,
     paged_bytes: int = 0,
     constants: Constants | None = None,
 ) -> Speed:
     """Return the speed with `depth` tokens already in the context. `paged_bytes` of weights do not fit in RAM."""
-    placement, graph = launch.placement, graph_of(model)
+    placement, settings = launch.placement, launch.settings
     constants = constants or fitted()
-    costs = OpCosts(model, rig, launch.settings, rig.prefill_gpu(placement.devices), depth, prompt, constants)
-    breakdown = TimeBreakdown(costs.prompt_device)
-
-    weights = _weights(graph, placement)
-    for tensor, device, count in weights:
-        breakdown.add(_work(tensor), device, costs.tensor(tensor, device), count)
-    for index in graph.blocks:
-        breakdown.add(Work.LAYERS, placement.layer_devices[index], costs.layer(index, placement.layer_devices[index]))
-    for (source, target), count in Counter(pairwise(_route(graph, placement))).items():
-        if source != target:
-            breakdown.add(Work.SPLITS, "", costs.hop(source, target), count)
-
-    groups = [group for group in cache_groups(model, placement, launch.settings) if group.slots]
-    rates = [assumed_hit_rate(model, group) for group in groups]
-    if hit_rate is not None:  # but a cache too small to outlast a token has no hits, whatever was measured
-        rates = [hit_rate if rate else 0.0 for rate in rates]
-    for group, rate in zip(groups, rates, strict=True):
-        _use_cache(breakdown, costs, group, rate, launch.settings.moe_cpu_share)
-    if paged_bytes:
-        _page(breakdown, costs, weights, paged_bytes)
+    costs = OpCosts(job, settings, placement.devices, depth, prompt, constants)
+    groups = [group for group in cache_groups(job.model, placement, settings) if group.slots]
+    breakdown = _add_up(costs, launch, groups, paged_bytes)
 
     total = breakdown.total()
-    prefill = _overlapped(breakdown, launch, prompt) if launch.pipelined else total.prefill
-    spread = 1.0 if all(rig.gpu(name).card.known for name in placement.devices) else GUESSED_CARD_SPREAD
+    prefill = total.prefill
+    if launch.pipelined:
+        stages = [breakdown.on(device).prefill for device in placement.devices]
+        prefill -= pipeline_saving(stages, settings, prompt)
+    all_known = all(job.rig.gpu(name).card.known for name in placement.devices)
+    spread = 1.0 if all_known else GUESSED_CARD_SPREAD
     cpu = breakdown.cpu_time()
     return Speed(
         decode_tps=1 / total.decode,
@@ -87,29 +69,49 @@ def predict(
         bottleneck=breakdown.bottleneck(),
         cpu_share_decode=cpu.decode / total.decode,
         cpu_share_prefill=cpu.prefill / total.prefill,
-        hit_rate=_mean_rate(groups, rates),
+        hit_rate=_mean_hit_rate(job, groups),
     )
 
 
-def best_cpu_share(model: Model, rig: Rig, launch: Launch, hit_rate: float | None = None) -> float:
-    """Return the `--moe-cache-cpu-share` that decodes fastest, among those that leave every layer cached."""
+def workload_seconds(job: Job, launch: Launch, workload: Workload, paged_bytes: int = 0) -> float:
+    """Return how long the launch takes over a goal's workload, which is what the search makes short."""
+    speed = predict(job, launch, workload.depth, prompt=workload.prompt, paged_bytes=paged_bytes)
+    return workload.seconds(1 / speed.decode_tps, 1 / speed.prefill_tps)
 
-    def merit(share: float) -> tuple[int, float]:
-        settings = replace(launch.settings, moe_cpu_share=share)
-        cached = sum(bool(group.slots) for group in cache_groups(model, launch.placement, settings))
-        return cached, predict(model, rig, replace(launch, settings=settings), 0, hit_rate).decode_tps
 
-    return max(CPU_SHARES, key=merit)
+def _add_up(costs: OpCosts, launch: Launch, groups: list[CacheGroup], paged_bytes: int) -> TimeBreakdown:
+    placement = launch.placement
+    graph = graph_of(costs.job.model)
+    breakdown = TimeBreakdown(costs.prompt_device)
+    weights = _weights(graph, placement)
+    for tensor, device, count in weights:
+        breakdown.add(_work(tensor), device, costs.tensor(tensor, device), count)
+    for index in graph.blocks:
+        device = placement.layer_devices[index]
+        breakdown.add(Work.LAYERS, device, costs.layer(index, device))
+    for (source, target), count in Counter(pairwise(_route(graph, placement))).items():
+        if source != target:
+            breakdown.add(Work.SPLITS, "", costs.hop(source, target), count)
+    for group in groups:
+        for work, device, time in expert_cache_changes(costs, group, launch.settings.moe_cpu_share):
+            breakdown.add(work, device, time)
+    if paged_bytes:
+        in_ram = [(tensor, count) for tensor, device, count in weights if device == HOST]
+        share = paged_share(paged_bytes, sum(tensor.size * count for tensor, count in in_ram))
+        for tensor, count in in_ram:
+            breakdown.add(Work.DISK, "", costs.from_disk(tensor), count * share)
+    return breakdown
 
 
 def _weights(graph: Graph, placement: Placement) -> list[tuple[Tensor, str, int]]:
     """Return each kind of tensor that a token reads, with a device and how many of them are there."""
-    moved, slots = placement.moved, placement.layer_devices
-    counts = Counter(
-        (kind, moved.get(name, slots[index])) for index, block in graph.blocks.items() for name, kind in block.tensors
-    )
+    counts: Counter[tuple[int, str]] = Counter()
+    for index, block in graph.blocks.items():
+        home = placement.layer_devices[index]
+        counts.update((kind, placement.moved.get(name, home)) for name, kind in block.tensors)
     inside = [(graph.kinds[kind], device, count) for (kind, device), count in counts.items()]
-    return inside + [(tensor, placement.device_of(tensor), 1) for tensor in graph.outside]
+    outside = [(tensor, placement.device_of(tensor), 1) for tensor in graph.outside]
+    return inside + outside
 
 
 def _route(graph: Graph, placement: Placement) -> Iterator[str]:
@@ -123,54 +125,21 @@ def _route(graph: Graph, placement: Placement) -> Iterator[str]:
             if not moved.keys().isdisjoint(matrices):
                 yield from (moved.get(name, home) for name in matrices)
                 yield home
-    yield from (placement.device_of(tensor) for tensor in graph.outside if len(tensor.shape) > 1)
+    yield placement.layer_devices[-1]
+    yield from (placement.device_of(tensor) for tensor in graph.outside if tensor.role is Role.OUTPUT)
 
 
 def _work(tensor: Tensor) -> Work:
     return Work.EXPERTS if tensor.role is Role.EXPERT else Work.WEIGHTS
 
 
-def _use_cache(breakdown: TimeBreakdown, costs: OpCosts, group: CacheGroup, hit_rate: float, cpu_share: float) -> None:
-    """Move a group's experts from the CPU to its card, but for the misses that the CPU keeps."""
-    layers, device = len(group.layers), group.device
-    on_cpu, uploaded = (1 - hit_rate) * cpu_share, (1 - hit_rate) * (1 - cpu_share)
-    for tensor in group.tensors:
-        breakdown.add(Work.EXPERTS, HOST, Time(costs.tensor(tensor, HOST).decode), -layers * (1 - on_cpu))
-        breakdown.add(Work.EXPERTS, device, Time(costs.tensor(tensor, device).decode), layers * (1 - on_cpu))
-        upload = costs.upload(tensor.size * costs.read_share(tensor, 1), device) / SMALL_UPLOAD_RATE
-        breakdown.add(Work.UPLOADS, device, Time(upload), layers * uploaded)
-        if device == costs.prompt_device:  # a large ubatch reads what this card's cache holds, and changes nothing
-            breakdown.add(Work.EXPERTS, HOST, Time(0.0, costs.upload_for_prompt(tensor)), -layers * group.fraction)
-    if cpu_share:
-        # The lookup waits for the router's choice. Without a CPU share that replaces the trip to the CPU and back.
-        breakdown.add(Work.SPLITS, "", Time(costs.hop(device, HOST).decode), 2 * layers)
-
-
-def _page(breakdown: TimeBreakdown, costs: OpCosts, weights: list[tuple[Tensor, str, int]], paged: int) -> None:
-    on_host = [(tensor, count) for tensor, device, count in weights if device == HOST]
-    missing = min(1.0, paged / max(1, sum(tensor.size * count for tensor, count in on_host)))
-    for tensor, count in on_host:
-        breakdown.add(Work.DISK, "", costs.from_disk(tensor), count * missing)
-
-
-def _overlapped(breakdown: TimeBreakdown, launch: Launch, prompt: int | None) -> float:
-    """Return the prefill time when a batch's ubatches follow each other through the cards."""
-    stages = [breakdown.on(device).prefill for device in launch.placement.devices]
-    return breakdown.total().prefill - pipeline_saving(stages, launch.settings, prompt)
-
-
-def pipeline_saving(stages: Sequence[float], settings: Settings, prompt: int | None) -> float:
-    """Return the time saved when all but the slowest card's work hides behind that card's."""
-    ubatches = math.ceil(min(prompt or settings.batch, settings.batch) / settings.ubatch_tokens)
-    return (sum(stages) - max(stages)) * (1 - 1 / ubatches)
-
-
 def _range(seconds: float, factors: tuple[float, float], spread: float) -> tuple[float, float]:
-    return factors[0] ** spread / seconds, factors[1] ** spread / seconds
+    low, high = factors
+    return low**spread / seconds, high**spread / seconds
 
 
-def _mean_rate(groups: list[CacheGroup], rates: list[float]) -> float | None:
+def _mean_hit_rate(job: Job, groups: list[CacheGroup]) -> float | None:
     if not groups:
         return None
-    weighted = sum(rate * group.host_bytes for group, rate in zip(groups, rates, strict=True))
+    weighted = sum(hit_rate(job, group) * group.host_bytes for group in groups)
     return weighted / sum(group.host_bytes for group in groups)

@@ -72,8 +72,8 @@ def predicted(plan: Plan, work: BenchWork, *, calibrated: bool = True) -> Speed:
     rig = job.rig if calibrated else replace(job.rig, calibration=None)
 
     def at(depth: int) -> Speed:
-        hit_rate, paged = job.request.moe_hit_rate, plan.devices[-1].paged_bytes
-        return predict(job.model, rig, plan.launch, depth, hit_rate, prompt=work.prompt, paged_bytes=paged)
+        paged = plan.devices[-1].paged_bytes
+        return predict(replace(job, rig=rig), plan.launch, depth, prompt=work.prompt, paged_bytes=paged)
 
     prefill = at(work.depth + max(0, work.prompt - plan.launch.settings.ubatch_tokens) // 2)
     return replace(
