@@ -12,6 +12,7 @@ from fit.memory.breakdown import Counts, NoCountError
 from fit.memory.budget import device_memory
 from fit.memory.estimate import estimate
 from fit.memory.host import conversations_held
+from fit.memory.tensor_split import by_card
 from fit.plan import Plan
 from fit.speed.prediction import predict
 from fit.speed.workload import workload_for
@@ -35,7 +36,7 @@ def count_or_estimate(job: Job, launch: Launch, counter: MemoryCounter | None) -
             on = has_flash_attention(job.model) or set(launch.placement.layer_devices) == {HOST}
             launch = replace(launch, settings=replace(launch.settings, flash_attention=on))
         return estimate(job, launch)
-    counts = counter(job, launch)
+    counts = by_card(job, launch, counter(job, launch))
     if job.projector and not counts.projector:  # the engine could not size it
         return replace(counts, projector=estimate(job, launch).projector)
     return counts

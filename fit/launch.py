@@ -91,5 +91,5 @@ class Launch:
     def pipelined(self) -> bool:
         """Whether the engine overlaps ubatches across cards (llama-context.cpp, the constructor)."""
         placement, settings = self.placement, self.settings
-        whole = HOST not in placement.layer_devices and not placement.rules
+        whole = HOST not in placement.layer_devices and not placement.rules and settings.split_mode == "layer"
         return len(placement.devices) > 1 and whole and settings.offload_cache and not settings.moe_cache

@@ -24,12 +24,12 @@ def split_layers(count: int, devices: Sequence[str], shares: Sequence[float]) ->
 
     Rounding decides the layers on a boundary, so it is float32 here too.
     """
-    sums = list(accumulate(map(_float32, shares), lambda total, share: _float32(total + share)))
-    bounds = [_float32(total / sums[-1]) for total in sums]
-    return [devices[bisect_right(bounds, _float32(layer / count))] for layer in range(count)]
+    sums = list(accumulate(map(float32, shares), lambda total, share: float32(total + share)))
+    bounds = [float32(total / sums[-1]) for total in sums]
+    return [devices[bisect_right(bounds, float32(layer / count))] for layer in range(count)]
 
 
-def _float32(number: float) -> float:
+def float32(number: float) -> float:
     return float(struct.unpack("f", struct.pack("f", number))[0])
 
 

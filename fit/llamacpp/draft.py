@@ -1,32 +1,135 @@
-"""The launch of a draft model or MTP context, as the server derives it (common/speculative.cpp)."""
+"""The kinds of drafter, and the launch that the server derives for one (common/speculative.cpp)."""
 
 from dataclasses import replace
+from enum import StrEnum
 
 from fit.hardware.rig import HOST
 from fit.job import Job
-from fit.launch import Launch
+from fit.launch import Launch, Settings
 from fit.placement import Placement, split_layers
+from gguf_tools.model import Model
 
 DRAFT_TOKENS = 3  # the default of --spec-draft-n-max (common/common.h)
+# Longer drafts were faster only on code, in the published sweeps. Neighbours differ by less than the text does.
+_LENGTHS_TO_TRY = (1, 2, 3, 4)
+_DFLASH_BLOCK = 16  # if the file does not say
+
+# fmt: off
+# Those with a graph for their NextN blocks (LLM_GRAPH_TYPE_DECODER_MTP, in src/models/).
+_RUNS_NEXTN = frozenset({
+    "bailingmoe3", "cohere2moe", "deepseek2", "deepseek32", "deepseek4", "deepseek41", "glm-dsa", "glm4moe",
+    "glm5-next", "hy_v3", "mellum", "mimo2", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen3next", "qwen4exp",
+    "step35", "xing4_0",
+})
+# src/llama-arch.cpp, llm_arch_supports_rs_rollback
+_ROLLS_BACK = frozenset({
+    "bailingmoe3", "clover_moe", "deepseek4", "deepseek41", "glm5-next", "inkling2", "inkling2_loop", "kimi-k3",
+    "kimi-k31", "lfm2", "lfm2moe", "lfm3", "nemotron_h", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen4exp",
+})
+# fmt: on
+_ASSISTANT = "gemma4-assistant"
+
+
+class SpecType(StrEnum):
+    """The values of `--spec-type` that draft with weights."""
+
+    MTP = "draft-mtp"
+    SIMPLE = "draft-simple"
+    EAGLE3 = "draft-eagle3"
+    DFLASH = "draft-dflash"  # it runs DFlash2, DSpark and LiliCorr files too
+
+
+_SPEC_TYPES = {kind.value: kind for kind in SpecType} | dict.fromkeys(
+    ("draft-dflash2", "draft-dspark", "draft-lilicorr"), SpecType.DFLASH
+)
+_BY_ARCHITECTURE = {"dflash": SpecType.DFLASH, "eagle3": SpecType.EAGLE3, _ASSISTANT: SpecType.MTP}
+
+
+def runs_mtp(model: Model) -> bool:
+    """Return whether the engine can draft with this file's own NextN blocks."""
+    if model.architecture not in _RUNS_NEXTN:
+        return False
+    # Some files keep the key that counts these blocks, and leave out their tensors.
+    blocks = {index for index, layer in enumerate(model.layers) if layer.nextn}
+    return any(tensor.layer in blocks for tensor in model.tensors)
+
+
+def spec_type_for(draft: Model | None) -> SpecType:
+    """Return how the engine drafts with this file, or with the model's own NextN blocks if there is none."""
+    if draft is None:
+        return SpecType.MTP
+    if draft.architecture in _BY_ARCHITECTURE:
+        return _BY_ARCHITECTURE[draft.architecture]
+    has_trunk = any(tensor.layer == 0 for tensor in draft.tensors)  # a small model may have NextN blocks of its own
+    return SpecType.MTP if runs_mtp(draft) and not has_trunk else SpecType.SIMPLE
+
+
+def drafter_of(settings: Settings) -> SpecType | None:
+    """Return the kind of drafter that a launch uses. None: it has none, or only n-grams."""
+    if not settings.draft_tokens:
+        return None
+    if settings.spec_type is None:  # as the first release stored it
+        return SpecType.MTP if settings.rollback_tokens else SpecType.SIMPLE
+    kinds = (_SPEC_TYPES.get(name) for name in settings.spec_type.split(","))
+    return next(filter(None, kinds), None)
+
+
+def drafts_mtp(settings: Settings) -> bool:
+    return drafter_of(settings) is SpecType.MTP
+
+
+def rolls_back(model: Model, kind: SpecType) -> bool:
+    """Return whether the engine keeps a copy of the recurrent state for each drafted token (need_n_rs_seq)."""
+    return kind is not SpecType.SIMPLE and model.architecture in _ROLLS_BACK
+
+
+def shares_cache(draft: Model) -> bool:
+    """Return whether it attends to the target's cache, and has none of its own (llama-model.cpp, create_memory)."""
+    return draft.architecture == _ASSISTANT
+
+
+def with_drafting(job: Job, settings: Settings, tokens: int) -> Settings:
+    """Return the settings that draft this many tokens with the job's drafter. With 0 they do not draft."""
+    if not tokens:
+        return replace(settings, spec_type=None, draft_tokens=0, rollback_tokens=0)
+    kind = SpecType.MTP if job.request.mtp else spec_type_for(job.draft)
+    rollback_tokens = tokens if rolls_back(job.model, kind) else 0
+    return replace(settings, spec_type=kind.value, draft_tokens=tokens, rollback_tokens=rollback_tokens)
+
+
+def draft_lengths(job: Job) -> tuple[int, ...]:
+    """Return the values of `--spec-draft-n-max` that are worth comparing."""
+    if job.request.draft_tokens is not None:
+        return (job.request.draft_tokens,)
+    if job.draft and spec_type_for(job.draft) is SpecType.DFLASH:
+        longest = max(1, (job.draft.number("block_size") or _DFLASH_BLOCK) - 1)
+        return tuple(tokens for tokens in _LENGTHS_TO_TRY if tokens <= longest)
+    return _LENGTHS_TO_TRY
 
 
 def draft_launch(job: Job, launch: Launch) -> Launch:
-    """It has the target's context length and ubatch, an f16 cache and no expert cache."""
+    """Return the draft context's launch. It has the target's context length and ubatch, and no expert cache."""
+    draft, target = job.draft, launch.settings
     settings = replace(
-        launch.settings,
-        cache_k="f16",
-        cache_v="f16",
+        target,
+        cache_k=target.draft_cache_k,
+        cache_v=target.draft_cache_v,
         moe_cache=0,
         embeddings=False,
+        spec_type=None,
         draft_tokens=0,
         rollback_tokens=0,
     )
-    if job.draft is None:
+    if draft is None:
         return Launch(launch.placement, settings)
-    count = len(job.draft.layers) + 1
+    count = len(draft.layers) + 1
     if device := settings.draft_device:
-        return Launch(Placement(() if device == HOST else (device,), (device,) * count), settings)
-    # It inherits the target's devices and `-ts`.
+        devices = () if device == HOST else (device,)
+        return Launch(Placement(devices, (device,) * count), replace(settings, split_mode="layer"))
+    # It inherits the target's devices, split mode and `-ts`.
     devices, split = launch.placement.devices, launch.placement.tensor_split
-    layer_devices = split_layers(count, devices, split) if any(split) else [(*devices, HOST)[0]] * count
+    first = (*devices, HOST)[0]
+    if settings.split_mode == "tensor":
+        return Launch(Placement(devices, (first,) * count, given_split=launch.placement.given_split), settings)
+    layer_devices = split_layers(count, devices, split) if any(split) else [first] * count
     return Launch(Placement(devices, tuple(layer_devices)), settings)

@@ -7,11 +7,15 @@ from fit.hardware.numa import reach
 from fit.hardware.rig import HOST, Gpu
 from fit.job import Job
 from fit.launch import Launch, Settings
+from fit.llamacpp.draft import drafts_mtp
+from fit.llamacpp.tensor_split import is_tensor_split
 from fit.memory.allowance import own_allowance
 from fit.memory.breakdown import Breakdown, Counts, DeviceMemory, ExtraMemory
+from fit.memory.drafting import hidden_state_bytes
 from fit.memory.estimate import is_familiar
 from fit.memory.host import host_allowance, host_costs
 from fit.memory.roles import DeviceRoles, roles_by_device
+from fit.memory.tensor_split import all_reduce_bytes
 from fit.memory.weights import gpu_bytes
 from fit.units import F32
 from gguf_tools.model import Tensor
@@ -25,7 +29,8 @@ def device_memory(job: Job, launch: Launch, counts: Counts) -> tuple[DeviceMemor
     """Return the launch's GPUs, then any that hold only a draft model or projector, then the host."""
     names = dict.fromkeys([*launch.placement.devices, *counts.draft, *counts.projector])
     adapters = _adapter_bytes(job, launch)
-    roles = roles_by_device(job.model, launch, job.rig.prefill_gpu(launch.placement.devices), mtp=job.request.mtp)
+    first = job.rig.prefill_gpu(launch.placement.devices)
+    roles = roles_by_device(job.model, launch, first, mtp=drafts_mtp(launch.settings))
     pinned = pinned_bytes(launch.settings, counts.main.get(HOST, Breakdown()))
     gpus = []
     for gpu in (job.rig.gpu(name) for name in names if name != HOST):
@@ -54,18 +59,6 @@ def pinned_bytes(settings: Settings, host: Breakdown) -> int:
     return host.weights + host.compute
 
 
-def _hidden_states(job: Job, launch: Launch, name: str) -> int:
-    """For MTP the server keeps a batch of the last block's output beside the output matrix (h_nextn_dev_alloc).
-
-    It then reserves again for a graph that keeps every row of that block, which the dry run does not.
-    """
-    settings = launch.settings
-    rows = min(settings.batch, settings.context) + settings.n_parallel + 2 * settings.ubatch_tokens
-    return (
-        rows * job.model.embedding_length * F32 if job.request.mtp and name == launch.placement.layer_devices[-1] else 0
-    )
-
-
 def _use(
     name: str, description: str, free: int, counts: Counts, allowance: int, extras: list[ExtraMemory]
 ) -> DeviceMemory:
@@ -79,9 +72,10 @@ def _companions(
 ) -> list[ExtraMemory]:
     sure = counts.verified or is_familiar(job.model)
     return [
-        ExtraMemory("draft", counts.draft.get(name, Breakdown()).total + _hidden_states(job, launch, name)),
+        ExtraMemory("draft", counts.draft.get(name, Breakdown()).total + hidden_state_bytes(job, launch, name)),
         ExtraMemory("projector", counts.projector.get(name, Breakdown()).total),
         ExtraMemory("lora", adapters[name]),
+        ExtraMemory("all_reduce", all_reduce_bytes(job, launch) if name in launch.placement.devices else 0),
         ExtraMemory(
             "uncertainty", 0 if sure else _uncertainty(launch.settings, counts.main.get(name, Breakdown()), free)
         ),
@@ -127,7 +121,11 @@ def _adapter_bytes(job: Job, launch: Launch) -> Counter[str]:
             # Prompts for weights in RAM are computed on the first card.
             worker = (job.rig.prefill_gpu(launch.placement.devices) or HOST) if device == HOST else device
             workspaces[worker] = max(workspaces.get(worker, 0), _adapter_workspace(job, launch, base, tensor))
-    return sizes + Counter(workspaces)
+    sizes.update(workspaces)
+    if is_tensor_split(launch):  # an adapter's tensors are whole on every card
+        on_cards = sizes.total() - sizes[HOST]
+        return Counter({HOST: sizes[HOST], **dict.fromkeys(launch.placement.devices, on_cards)})
+    return sizes
 
 
 def _adapter_workspace(job: Job, launch: Launch, base: Tensor, tensor: Tensor) -> int:

@@ -7,12 +7,14 @@ from fit.experts.cache import cache_shares
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
-from fit.llamacpp.draft import draft_launch
+from fit.llamacpp.draft import draft_launch, drafts_mtp, shares_cache
+from fit.llamacpp.tensor_split import META, as_one_device, is_tensor_split
 from fit.memory.breakdown import Breakdown, Counts
 from fit.memory.compute_bound import PIPELINE_COPIES, compute_bytes, mask_bytes
 from fit.memory.graph_replay.buffers import REPLAYED, replayed_buffers
 from fit.memory.kv_cache import cache_by_layer
 from fit.memory.roles import roles_by_device
+from fit.memory.tensor_split import by_card
 from fit.memory.weights import gpu_bytes, weights_by_device
 from fit.units import MIB
 from gguf_tools.model import Model
@@ -37,34 +39,51 @@ def is_familiar(model: Model) -> bool:
 
 
 def estimate(job: Job, launch: Launch) -> Counts:
-    mtp = job.request.mtp
-    main = _count(job, job.model, launch)
-    outlined = replayed_buffers(job, launch)
-    for name in launch.placement.devices:
-        size = outlined.get(name, main[name].compute)
-        doubt = min(size * _DOUBT_OF_BUFFER, job.rig.gpu(name).free_bytes * _DOUBT_OF_CARD)
-        main[name] = replace(main[name], compute=size + int(doubt) + _TINY_TENSORS)
-    draft: dict[str, Breakdown] = {}
-    if job.draft or mtp:
-        draft = _count(job, job.draft or job.model, draft_launch(job, launch), drafts_mtp=mtp)
-        if job.draft is None:  # MTP shares the model's weights
-            draft = {name: replace(count, weights=0) for name, count in draft.items()}
     projector = {}
     if job.projector:
         device = launch.projector_device
         projector[device] = Breakdown(sum(map(gpu_bytes, job.projector.tensors)), 0, _PROJECTOR_WORKSPACE)
-    return Counts(main, draft, projector)
+    return by_card(job, launch, Counts(_main_rows(job, launch), _draft_rows(job, launch), projector))
 
 
-def _count(job: Job, model: Model, launch: Launch, *, drafts_mtp: bool = False) -> dict[str, Breakdown]:
+def _main_rows(job: Job, launch: Launch) -> dict[str, Breakdown]:
+    if is_tensor_split(launch):
+        return _named_meta(_main_rows(job, as_one_device(launch)))
+    mtp = drafts_mtp(launch.settings)
+    rows = _count(job, job.model, launch, cache_by_layer(job.model, launch.settings), mtp=mtp)
+    outlined = replayed_buffers(job, launch)
+    for name in launch.placement.devices:
+        size = outlined.get(name, rows[name].compute)
+        doubt = min(size * _DOUBT_OF_BUFFER, job.rig.gpu(name).free_bytes * _DOUBT_OF_CARD)
+        rows[name] = replace(rows[name], compute=size + int(doubt) + _TINY_TENSORS)
+    return rows
+
+
+def _draft_rows(job: Job, target: Launch) -> dict[str, Breakdown]:
+    mtp = drafts_mtp(target.settings)
+    if not (job.draft or mtp):
+        return {}
+    model, launch = job.draft or job.model, draft_launch(job, target)
+    caches = [] if shares_cache(model) else cache_by_layer(model, launch.settings, mtp=mtp)
+    rows = _count(job, model, as_one_device(launch) if is_tensor_split(launch) else launch, caches, mtp=mtp)
+    if job.draft is None:  # MTP shares the model's weights
+        rows = {name: replace(row, weights=0) for name, row in rows.items()}
+    return _named_meta(rows) if is_tensor_split(launch) else rows
+
+
+def _named_meta(rows: dict[str, Breakdown]) -> dict[str, Breakdown]:
+    return {HOST if name == HOST else META: row for name, row in rows.items()}
+
+
+def _count(job: Job, model: Model, launch: Launch, caches: list[int], *, mtp: bool) -> dict[str, Breakdown]:
     placement, settings = launch.placement, launch.settings
-    weights = weights_by_device(model, placement, mtp=job.request.mtp)
+    weights = weights_by_device(model, placement, mtp=mtp)
     cache = Counter(cache_shares(model, placement, settings.moe_cache) if settings.moe_cache else {})
-    for slot, size in zip(placement.layer_devices, cache_by_layer(model, settings, mtp=drafts_mtp), strict=False):
+    for slot, size in zip(placement.layer_devices, caches, strict=False):
         cache[slot if settings.offload_cache else HOST] += size
     first = job.rig.prefill_gpu(placement.devices)
     counts = {}
-    for name, roles in roles_by_device(model, launch, first, mtp=job.request.mtp).items():
+    for name, roles in roles_by_device(model, launch, first, mtp=mtp).items():
         compute = compute_bytes(model, settings, job.outputs(settings), roles)
         if name == HOST and not roles.blocks:  # the inputs are filled in on the host
             compute += mask_bytes(model.layers, settings) * (PIPELINE_COPIES if launch.pipelined else 1)

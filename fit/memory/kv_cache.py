@@ -37,7 +37,7 @@ def cache_by_layer(model: Model, settings: Settings, *, mtp: bool = False) -> li
     state_rows = settings.n_parallel * (1 + settings.rollback_tokens)
     return [
         token_bytes(layer, settings, value_width) * cells(layer, settings) * settings.streams
-        + _quantized_extras(layer, settings)
+        + quantized_extras(layer, settings)
         + round_up(layer.state_bytes * state_rows, 2 * GPU_ALIGNMENT)
         if layer.nextn == mtp
         else 0
@@ -49,7 +49,7 @@ def key_rotation(layer: Layer) -> int:
     return layer.key_size & -layer.key_size  # the largest power of two that divides it
 
 
-def _quantized_extras(layer: Layer, settings: Settings) -> int:
+def quantized_extras(layer: Layer, settings: Settings) -> int:
     """A quantized cache is stored rotated, by F32 matrices that each block keeps (llama-kv-cache.cpp)."""
     sides = [key_rotation(layer)] * type_named(settings.cache_k).quantized
     sides += [VALUE_ROTATION] * (type_named(settings.cache_v).quantized and bool(layer.kv_heads) and not layer.mla)

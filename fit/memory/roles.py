@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from fit.hardware.rig import HOST
 from fit.launch import Launch
 from fit.llamacpp.limits import OFFLOAD_MIN_BATCH
+from fit.llamacpp.tensor_split import as_one_device, is_tensor_split
 from fit.memory.weights import loaded_tensors
 from fit.memory.widths import is_block_matrix, widths
 from gguf_tools.model import Layer, Model, Role, Tensor
@@ -48,6 +49,9 @@ def step_of(tensor: Tensor) -> int:
 def roles_by_device(model: Model, launch: Launch, first: str | None, *, mtp: bool = False) -> dict[str, DeviceRoles]:
     """`first` is the card that computes prompts for weights in RAM."""
     placement, settings = launch.placement, launch.settings
+    if is_tensor_split(launch):  # every card runs the whole graph
+        pooled = roles_by_device(model, as_one_device(launch), None, mtp=mtp)
+        return dict.fromkeys(placement.devices, pooled[placement.devices[0]]) | {HOST: pooled[HOST]}
     offloads = settings.op_offload and settings.ubatch_tokens >= OFFLOAD_MIN_BATCH
     worker = {name: name for name in placement.devices} | {HOST: first if first and offloads else HOST}
     blocks: dict[str, set[Layer]] = defaultdict(set)

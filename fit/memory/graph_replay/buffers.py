@@ -5,6 +5,7 @@ from collections import Counter
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
+from fit.llamacpp.draft import drafts_mtp
 from fit.llamacpp.limits import GPU_ALIGNMENT
 from fit.memory.compute_bound import PIPELINE_COPIES
 from fit.memory.graph_replay.allocator import peaks
@@ -26,7 +27,7 @@ REPLAYED = frozenset({
 def replayed_buffers(job: Job, launch: Launch) -> dict[str, int]:
     """Return nothing if the engine would build another graph than the outline's."""
     settings, cards = launch.settings, launch.placement.devices
-    unusual = job.request.mtp or settings.rollback_tokens or settings.embeddings or not settings.offload_cache
+    unusual = drafts_mtp(settings) or settings.rollback_tokens or settings.embeddings or not settings.offload_cache
     if unusual or not (cards and settings.flash_attention and job.model.architecture in REPLAYED):
         return {}
     first = job.rig.prefill_gpu(cards) if settings.op_offload else None
