@@ -60,12 +60,10 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
         if job.request.margin < needed:
             message = f"The margin is under the {show_size(needed)} that a real GPU may need beyond the engine's count."
             yield warning(Code.SMALL_MARGIN, message, "Leave out --margin if a long prompt runs out of memory.")
-    if others := [name for name in plan.launch.placement.devices if not name.startswith("CUDA")]:
+    others = [name for name in plan.launch.placement.devices if not name.startswith("CUDA")]
+    if others and not job.engine.counts_itself:
         message = f"{', '.join(others)}: counted as CUDA would. That backend may differ, so the allowance is larger."
         yield Finding(Code.NOT_CUDA, message)
-    if job.engine.is_older:
-        message = "This llama-server is older than the engine that counts. It reserves logits for a whole ubatch"
-        yield Finding(Code.OLDER_SERVER, f"{message}, which is counted; the allowance is larger for other differences.")
     yield from _idle_parts(plan)
     yield from remote_findings(job.rig, plan.launch.placement)
     yield from job.rig.findings

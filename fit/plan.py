@@ -1,16 +1,21 @@
 """A launch with what it costs: the result of planning, or of checking a command."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from fit.findings import Finding
+from fit.hardware.rpc import worker_commands
 from fit.job import Job
 from fit.launch import Launch
+from fit.llamacpp.engine import MANAGED_MEMORY
 from fit.llamacpp.write_args import server_argv
 from fit.memory.breakdown import DeviceMemory
+from fit.plan_json import FORMAT, device_json, model_json, rules_json, speed_json
 from fit.speed.prediction import Speed
 
 Way = Literal["cpu", "stream", "cache"]
+CountedBy = Literal["llama-server", "llama-cpp-python"]
 
 
 @dataclass(frozen=True)
@@ -23,17 +28,29 @@ class ExpertWay:
     fits: bool
     chosen: bool
 
+    def to_dict(self) -> dict[str, object]:
+        way = {"name": self.name, "chosen": self.chosen, "fits": self.fits, "cache_bytes": self.cache_bytes}
+        return way | speed_json(self.speed)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class Plan:
     job: Job
     launch: Launch
     devices: tuple[DeviceMemory, ...]  # the GPUs in use, in launch order, then the host
     speed: Speed
-    verified: bool  # the engine counted exactly this launch
+    verified: bool  # the engine that will run it counted exactly this launch
     findings: tuple[Finding, ...] = ()
     conversations_in_ram: int = 0  # full-length conversations that the RAM tier holds
     expert_ways: tuple[ExpertWay, ...] = ()
+    counted_by: CountedBy | None = None  # None: the figures are an estimate
+
+    def __repr__(self) -> str:
+        devices = ", ".join(device.name for device in self.devices)
+        return (
+            f"<Plan for {self.job.model.name[:60]!r} on {devices}: fits={self.fits}, verified={self.verified}, "
+            f"context={self.launch.settings.n_ctx_seq}, decode_tps={self.speed.decode_tps:.3g}>"
+        )
 
     @property
     def shortfall_bytes(self) -> int:
@@ -50,7 +67,21 @@ class Plan:
 
     @property
     def env(self) -> dict[str, str]:
-        return dict(self.job.rig.env)
+        """The variables that the launch sets."""
+        variables = {name: value for name, value in self.job.rig.env if name not in self.unset}
+        if (least_batch := self.launch.settings.op_offload_min_batch) is not None:
+            variables["GGML_OP_OFFLOAD_MIN_BATCH"] = str(least_batch)
+        return variables
+
+    @property
+    def unset(self) -> list[str]:
+        """The variables that the launch must not inherit. Older builds take managed memory's "0" for on."""
+        return [name for name, value in self.job.rig.env if (name, value) == (MANAGED_MEMORY, "0")]
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """Return the whole environment of a process that runs this plan."""
+        kept = {name: value for name, value in inherited.items() if name not in self.unset}
+        return kept | self.env
 
     @property
     def prefix(self) -> list[str]:
@@ -58,6 +89,25 @@ class Plan:
 
     def to_dict(self) -> dict[str, object]:
         """Return what `rigfit plan --json` prints."""
-        from fit.plan_json import plan_json
-
-        return plan_json(self)
+        placement, settings = self.launch.placement, self.launch.settings
+        block_devices = placement.layer_devices[:-1]
+        return {
+            "format": FORMAT,
+            "fits": self.fits,
+            "verified": self.verified,
+            "counted_by": self.counted_by,
+            "model": model_json(self.job.model),
+            "context": settings.n_ctx_seq,
+            "parallel": settings.n_parallel,
+            "argv": self.argv,
+            "env": self.env,
+            "unset": self.unset,
+            "prefix": self.prefix,
+            "workers": worker_commands(self.job.rig, placement),
+            "devices": [device_json(device, block_devices.count(device.name)) for device in self.devices],
+            "rules": rules_json(self.job.model, placement),
+            "speed": speed_json(self.speed),
+            "expert_ways": [way.to_dict() for way in self.expert_ways],
+            "conversations_in_ram": self.conversations_in_ram,
+            "findings": [finding.to_dict() for finding in self.findings],
+        }

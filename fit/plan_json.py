@@ -1,51 +1,25 @@
-"""A plan as JSON. Keys are only ever added (docs/json.md)."""
+"""The parts of a plan as JSON. Keys are only ever added (docs/json.md)."""
 
-from typing import TYPE_CHECKING
-
-from fit.hardware.rpc import worker_commands
 from fit.llamacpp.overrides import rule_effects
 from fit.memory.breakdown import DeviceMemory
+from fit.placement import Placement
 from fit.speed.prediction import Speed
-
-if TYPE_CHECKING:
-    from fit.plan import Plan
+from gguf_tools.model import Model
 
 FORMAT = 1
 
 
-def plan_json(plan: "Plan") -> dict[str, object]:
-    job, placement, settings = plan.job, plan.launch.placement, plan.launch.settings
-    effects = zip(placement.rules, rule_effects(job.model, placement.rules), strict=True)
-    return {
-        "format": FORMAT,
-        "fits": plan.fits,
-        "verified": plan.verified,
-        "model": {"name": job.model.name, "architecture": job.model.architecture, "bytes": job.model.size},
-        "context": settings.n_ctx_seq,
-        "parallel": settings.n_parallel,
-        "argv": plan.argv,
-        "env": plan.env,
-        "prefix": plan.prefix,
-        "workers": worker_commands(job.rig, placement),
-        "devices": [device_json(use, placement.layer_devices[:-1].count(use.name)) for use in plan.devices],
-        "rules": [
-            {"pattern": rule.pattern, "device": rule.device, "tensors": len(taken), "bytes": sum(t.size for t in taken)}
-            for rule, taken in effects
-        ],
-        "speed": _speed(plan.speed),
-        "expert_ways": [
-            {
-                "name": way.name,
-                "chosen": way.chosen,
-                "fits": way.fits,
-                "cache_bytes": way.cache_bytes,
-                **_speed(way.speed),
-            }
-            for way in plan.expert_ways
-        ],
-        "conversations_in_ram": plan.conversations_in_ram,
-        "findings": [finding.to_dict() for finding in plan.findings],
-    }
+def model_json(model: Model) -> dict[str, object]:
+    return {"name": model.name, "architecture": model.architecture, "bytes": model.size}
+
+
+def rules_json(model: Model, placement: Placement) -> list[dict[str, object]]:
+    """Return each `-ot` rule with the tensors that it takes."""
+    rows: list[dict[str, object]] = []
+    for rule, taken in zip(placement.rules, rule_effects(model, placement.rules), strict=True):
+        size = sum(tensor.size for tensor in taken)
+        rows.append({"pattern": rule.pattern, "device": rule.device, "tensors": len(taken), "bytes": size})
+    return rows
 
 
 def device_json(use: DeviceMemory, layers: int) -> dict[str, object]:
@@ -66,7 +40,7 @@ def device_json(use: DeviceMemory, layers: int) -> dict[str, object]:
     }
 
 
-def _speed(speed: Speed) -> dict[str, object]:
+def speed_json(speed: Speed) -> dict[str, object]:
     return {
         "decode_tps": speed.decode_tps,
         "prefill_tps": speed.prefill_tps,

@@ -11,11 +11,11 @@ from dataclasses import replace
 import pytest
 
 import rigfit
-from fit.llamacpp.engine import Engine
+from fit.llamacpp.engine import MANAGED_MEMORY, Engine
 from fit.request import Request
 from fit.units import GIB, MIB
 from runtime.doctor import examine
-from runtime.engine.listing import MANAGED_MEMORY, Listed
+from runtime.engine.listing import Listed
 from runtime.models.opening import open_model
 from runtime.planning import plan_job, prepare_job
 from runtime.rigs import numa
@@ -131,7 +131,7 @@ def test_managed_memory_is_never_on_for_pcie_cards(box, monkeypatch):
     assert MANAGED_MEMORY not in dict(box.rig().env)
     monkeypatch.setenv(MANAGED_MEMORY, "1")
     plan = plan_for(box.rig(), "llama-3-8b")
-    assert plan.env[MANAGED_MEMORY] == "0"
+    assert MANAGED_MEMORY not in plan.environment({MANAGED_MEMORY: "1"})
     assert "managed-memory" in codes(plan.findings)
 
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 PINNED_COMMIT = "f5e6915"  # the llama.cpp in llama-cpp-python 0.3.38
 IK_LLAMA = "ik_llama.cpp"
+MANAGED_MEMORY = "GGML_CUDA_ENABLE_UNIFIED_MEMORY"
 
 # What ik_llama.cpp lacks, or reads in another way: its `--fit` takes no value (common/common.cpp at 8337e4cd).
 # fmt: off
 _NOT_IN_IK = frozenset({
     "--fit", "--load-mode", "--moe-cache-mib", "--kv-unified", "--swa-full", "--no-op-offload", "--no-host",
     "--no-repack", "--mmproj-device", "--spec-type", "--spec-draft-n-max", "--list-devices", "--models-preset",
-    "--models-memory-margin", "--sleep-idle-seconds", "--cache-reuse", "--lazy-mode", "--cors-origins",
+    "--sleep-idle-seconds", "--cache-reuse", "--lazy-mode", "--cors-origins",
 })
 # fmt: on
 _BUILD_NUMBER = re.compile(r"(?:^|\(build )(\d+)[ ,]")  # "7880 (ecb31ec)", or "1.0.0 (build 11200, commit f5e6915)"
@@ -72,6 +73,12 @@ class Engine:
             return self.has_expert_cache  # which came later
         return self._build_number > _LAST_BUILD_WITH_FEW_CACHE_TYPES
 
+    def managed_memory_is_on(self, value: str | None) -> bool:
+        """Return whether this value of MANAGED_MEMORY turns it on. Builds up to August 2026 take any value for on."""
+        if value is None:
+            return False
+        return value != "0" or not self.has_expert_cache  # which came later
+
     @property
     def is_pinned(self) -> bool:
         """Whether it is the llama.cpp that counts on virtual cards, or no program in particular."""
@@ -90,11 +97,6 @@ class Engine:
         return self.program is not None and self.can_run and self.knows("--fit")
 
     @property
-    def can_measure(self) -> bool:
-        """Whether it has the router's measuring role. A build without it would start a real load."""
-        return self.knows("--models-memory-margin")
-
-    @property
     def has_tensor_split(self) -> bool:
         """Whether it has `--split-mode tensor`."""
         return not self.fork and (self.split_modes is None or "tensor" in self.split_modes)
@@ -103,6 +105,11 @@ class Engine:
     def splits_quantized_cache(self) -> bool:
         """Whether tensor split takes a quantized cache. Builds of April and May 2026 refused one."""
         return self.has_tensor_split and not self.is_older
+
+    @property
+    def drafts_per_slot(self) -> bool:
+        """Whether each slot has a draft context of its own, as before `--spec-type` named draft models."""
+        return not self.lists_spec_type("draft-simple")
 
     @property
     def has_expert_cache(self) -> bool:

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fit.llamacpp.engine import MANAGED_MEMORY
 from fit.units import MIB
 from runtime.engine.bindings import find_bindings
 from runtime.engine.llama_server import ask_server, read_engine
 from runtime.engine.process import ProgramError
 
 TIMEOUT_S = 45  # starting CUDA on eight cards without persistence mode takes tens of seconds
-MANAGED_MEMORY = "GGML_CUDA_ENABLE_UNIFIED_MEMORY"
 _DEVICE_LINE = re.compile(r"^ +(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)  # common/arg.cpp
 _NOT_LOCAL_GPUS = ("BLAS", "CPU", "RPC", "AMX")
 

@@ -1,11 +1,8 @@
 """A short run of an engine's program, which is bounded in time and leaves no process behind."""
 
 import contextlib
-import os
 import queue
-import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +11,7 @@ from typing import IO, Self
 import psutil
 
 from gguf_tools.errors import EngineError
+from runtime.engine.tether import tethered
 
 _LONGEST_LINE = 1 << 16
 _MOST_OUTPUT = 64 << 20  # a count of the largest model logs about 2 MiB
@@ -38,17 +36,27 @@ class Program:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,  # on POSIX, so that a wrapper script's orphans can be found
+                start_new_session=True,
             )
         except OSError as error:
             raise ProgramError(f"it could not be started ({error.strerror or error})") from None
+        self._tether = contextlib.ExitStack()
+        self._tether.enter_context(tethered(self._process.pid))
         threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.kill()
+        started = self._descendants()
+        self._process.kill()
+        for process in started:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._tether.close()  # for a wrapper script's orphans
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_WAIT_S)
+        _wait_for(started)
 
     def lines(self) -> Iterator[str]:
         """Yield the lines of its standard output and standard error, as they come."""
@@ -66,19 +74,6 @@ class Program:
             return self._process.wait(self._seconds_left())
         except subprocess.TimeoutExpired:
             raise self._too_slow() from None
-
-    def kill(self) -> None:
-        started = self._descendants()
-        if sys.platform != "win32":
-            with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        for process in started:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_WAIT_S)
-        _wait_for(started)
 
     def _descendants(self) -> list[psutil.Process]:
         if self._process.poll() is not None:

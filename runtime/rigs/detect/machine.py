@@ -9,8 +9,9 @@ from fit.findings import Finding, warning
 from fit.hardware.catalogue import C2C_GBS, match_entry
 from fit.hardware.gpu_spec import pinned_order
 from fit.hardware.rig import Gpu, Host, Rig
+from fit.llamacpp.engine import MANAGED_MEMORY
 from runtime.engine.install import unseen_card
-from runtime.engine.listing import MANAGED_MEMORY, Listing, engine_listing, server_listing
+from runtime.engine.listing import Listing, engine_listing, server_listing
 from runtime.engine.llama_server import find_llama_server
 from runtime.rigs.detect.bandwidth import ram_bandwidth_gbs
 from runtime.rigs.detect.cards import bus_order, join_cards
