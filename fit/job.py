@@ -1,6 +1,6 @@
 """All that the planner is given."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fit.hardware.rig import Rig
 from fit.launch import Settings
@@ -18,6 +18,12 @@ class Job:
     projector: Model | None = None
     draft: Model | None = None
     adapters: tuple[Model, ...] = ()
+
+    def with_spec_type(self, settings: Settings) -> Settings:
+        """Return the settings, with the `spec_type` that the request implies if they name none."""
+        if settings.spec_type or not (self.request.mtp or self.draft):
+            return settings
+        return replace(settings, spec_type="draft-mtp" if self.request.mtp else "draft-simple")
 
     def outputs(self, settings: Settings) -> int:
         """Return the engine's `n_outputs_max`: for how many tokens of a batch it keeps logits."""

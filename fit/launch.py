@@ -18,14 +18,19 @@ class NumaPolicy:
 
     @property
     def prefix(self) -> tuple[str, ...]:
+        """The command that goes before llama-server's."""
         nodes = ",".join(map(str, self.nodes)) or "all"
         if self.memory == "bind":
             return ("numactl", f"--cpunodebind={nodes}", f"--membind={nodes}")
-        return ("numactl", f"--interleave={nodes}") if self.memory == "interleave" else ()
+        if self.memory == "interleave":
+            return ("numactl", f"--interleave={nodes}")
+        return ()
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Each has a row in fit/llamacpp/settings.py, which says how the engine and a preset are told of it."""
+
     context: int  # the value of `-c`: all conversations together
     threads: int
     batch_threads: int
@@ -64,6 +69,11 @@ class Settings:
         """The longest that one conversation can be."""
         cells = round_up(self.context, CELL_STEP)
         return cells if self.unified_cache else round_up(cells // self.n_parallel, CELL_STEP)
+
+    @property
+    def mtp(self) -> bool:
+        """Whether it drafts with NextN layers."""
+        return "draft-mtp" in (self.spec_type or "").split(",")
 
     @property
     def streams(self) -> int:

@@ -31,7 +31,7 @@ class Request:
     verify: bool = True
     mmproj: str | None = None
     draft: str | None = None
-    mtp: bool = False
+    mtp: bool | None = None  # whether to draft with NextN layers
     loras: tuple[str, ...] = ()
     logits_all: bool = False  # for Python callers who want every token's logits
     split_mode: Literal["auto", "layer", "tensor"] = "auto"

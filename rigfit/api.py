@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fit.llamacpp.engine import Engine
 from fit.plan import Plan
-from fit.quantities import parse_context, parse_size
-from fit.request import ALL_LAYERS, Goal, Request
-from gguf_tools.errors import InputError
+from fit.request import Request
+from fit.request_options import request_with
 from runtime.planning import plan_job, prepare_job
 from runtime.rigs.resolve import resolve_rig
 
@@ -30,6 +29,9 @@ def plan(
     ctx: int | str | None = None,
     parallel: int = 1,
     goal: str = "chat",
+    depth: int | str | None = None,
+    device: str | Sequence[str] = (),
+    split_mode: Literal["auto", "layer", "tensor"] = "auto",
     cache_type: str = "f16",
     ubatch: int | None = None,
     threads: int | None = None,
@@ -41,8 +43,12 @@ def plan(
     cache_ram: Size | None = None,
     mmproj: Source | None = None,
     draft: Source | None = None,
-    mtp: bool = False,
+    mtp: bool | None = False,
+    draft_tokens: int | None = None,
+    acceptance: float | None = None,
     loras: Source | Sequence[Source] = (),
+    embeddings: bool = False,
+    reranking: bool = False,
     logits_all: bool = False,
     allow_disk: bool = False,
     verify: bool = True,
@@ -51,28 +57,7 @@ def plan(
 
     A plan that does not fit is returned all the same, with `fits` false. Bad input raises InputError.
     """
-    if goal not in tuple(Goal):
-        raise InputError(f"goal must be one of {', '.join(Goal)}, not {goal!r}.")
-    request = Request(
-        context=None if ctx is None else parse_context(str(ctx)),
-        parallel=parallel,
-        goal=Goal(goal),
-        cache_type=cache_type.lower(),
-        ubatch=ubatch,
-        threads=threads,
-        moe_cache=_bytes(moe_cache, "moe_cache"),
-        moe_hit_rate=moe_hit_rate,
-        cpu_moe=ALL_LAYERS if cpu_moe else n_cpu_moe,
-        margin=_bytes(margin, "margin"),
-        cache_ram=_bytes(cache_ram, "cache_ram"),
-        allow_disk=allow_disk,
-        verify=verify,
-        mmproj=_text(mmproj),
-        draft=_text(draft),
-        mtp=mtp,
-        loras=_several(loras),
-        logits_all=logits_all,
-    )
+    request = request_with(Request(), locals())  # the keywords are those of REQUEST_OPTIONS
     machine = resolve_rig(
         gpus=_several(gpus),
         ram=f"{ram}B" if isinstance(ram, int) else ram,
@@ -102,10 +87,6 @@ def load(
 
         plan = plan_from_preset(open_preset(plan), Engine(python=True))
     return load_llama(plan, on_progress=on_progress, save=save, **llama_kwargs)
-
-
-def _bytes(size: Size | None, keyword: str) -> int | None:
-    return parse_size(size, keyword) if isinstance(size, str) else size
 
 
 def _text(source: Source | None) -> str | None:

@@ -1,11 +1,11 @@
 """TOML files that people write and pass around: read as any editor saves them, with errors that name the line."""
 
-import codecs
 import difflib
+import json
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -19,12 +19,6 @@ from gguf_tools.errors import InputError
 MAX_BYTES = 2**20  # a preset for the largest model is about 20 KiB
 
 Location = tuple[str | int, ...]
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _HEADER = re.compile(r"\s*\[(\[?)([\w .\"'-]+)\]\]?\s*(#.*)?")
 _ASSIGNMENT = re.compile(r"\s*([\w.\"'-]+)\s*=")
 _FENCE = re.compile(r"\A```(?:toml)?(?=\n)|(?<=\n)```\s*\Z")
@@ -39,7 +33,8 @@ _SHAPES = {
 }
 
 
-def _key(text: str) -> str:
+def plain_key(text: str) -> str:
+    """Return a key as the code spells it."""
     return text.strip(" \"'").lower().replace("-", "_")
 
 
@@ -68,23 +63,22 @@ def _line_of(location: Location, text: str) -> int | None:
         if header := _HEADER.fullmatch(line):
             table, names = (), header[2].split(".")
             for depth, name in enumerate(names, 1):
-                table = (*table, _key(name))
+                table = (*table, plain_key(name))
                 lines.setdefault(table, number)
-                arrays[table] += bool(header[1]) and depth == len(names)
-                table = (*table, arrays[table] - 1) if arrays[table] else table
+                if header[1] and depth == len(names):  # [[name]] adds an entry to an array
+                    arrays[table] += 1
+                if arrays[table]:
+                    table = (*table, arrays[table] - 1)
             lines.setdefault(table, number)
         elif assignment := _ASSIGNMENT.match(line):
-            lines.setdefault((*table, *map(_key, assignment[1].split("."))), number)
-    wanted = tuple(_key(part) if isinstance(part, str) else part for part in location)
+            lines.setdefault((*table, *map(plain_key, assignment[1].split("."))), number)
+    wanted = tuple(plain_key(part) if isinstance(part, str) else part for part in location)
     return next((lines[wanted[:end]] for end in range(len(wanted), 0, -1) if wanted[:end] in lines), None)
 
 
 def _decode(data: bytes, name: str) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return re.sub(r"\r+\n|\r", "\n", data.decode(encoding))
+        return re.sub(r"\r+\n|\r", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
@@ -127,8 +121,29 @@ def read_toml(path: Path) -> tuple[dict[str, Any], Source]:
         raise InputError(f"{path} is nested too deeply to be a rig or a preset.") from None
 
 
+class BadKeyError(Exception):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+def folded_keys(table: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:
+    """Return the table with its keys in lower case. An unknown one is refused, with a suggestion."""
+    folded: dict[str, Any] = {}
+    for written, value in table.items():
+        key = plain_key(written)
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The keys here are {', '.join(known)}."
+            raise BadKeyError(written, f"unknown key {written[:40]!r}. {hint}")
+        if key in folded:
+            raise BadKeyError(written, f"{written!r} is given twice.")
+        folded[key] = value
+    return folded
+
+
 class Table(BaseModel):
-    """A table of a user's file. Keys may have any letter case; an unknown one is refused, with a suggestion."""
+    """A table of a user's file, whose keys may have any letter case."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -137,17 +152,10 @@ class Table(BaseModel):
     def _fold_keys(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        folded: dict[str, Any] = {}
-        for key, value in table.items():
-            if _key(key) not in known:
-                close = difflib.get_close_matches(_key(key), known, n=1)
-                hint = f"Did you mean {close[0]!r}?" if close else f"The keys here are {', '.join(known)}."
-                raise PydanticCustomError("key", "{text}", {"key": key, "text": f"unknown key {key[:40]!r}. {hint}"})
-            if _key(key) in folded:
-                raise PydanticCustomError("key", "{text}", {"key": key, "text": f"{key!r} is given twice."})
-            folded[_key(key)] = value
-        return folded
+        try:
+            return folded_keys(table, [field.alias or name for name, field in cls.model_fields.items()])
+        except BadKeyError as error:
+            raise PydanticCustomError("key", "{text}", {"key": error.key, "text": str(error)}) from None
 
 
 def read_by(parse: Callable[[str, str], object]) -> BeforeValidator:
@@ -186,6 +194,6 @@ def validate(kind: type[_TableT], table: object, source: Source) -> _TableT:
 
 def require_format(table: dict[str, Any], source: Source, newest: int) -> None:
     """Refuse a newer file before its new keys are reported as mistakes. A file without a number is of format 1."""
-    stated = str(next((value for key, value in table.items() if _key(key) == "format"), 1)).strip()
+    stated = str(next((value for key, value in table.items() if plain_key(key) == "format"), 1)).strip()
     if stated not in map(str, range(1, newest + 1)):
         raise source.error(("format",), f"this rigfit reads format {newest}, not {stated[:20]!r}. Upgrade rigfit.")

@@ -83,6 +83,11 @@ def _by_flag() -> Mapping[str, Option]:
     return {flag: option for option in (*known_options(), *_REMOVED) for flag in option.names + option.negations}
 
 
+def option_with(flag: str) -> Option:
+    """Return the option that has this among its names or negations."""
+    return _by_flag()[flag]
+
+
 def is_secret(name: str) -> bool:
     """Return whether a flag or variable of this name holds something that must not be printed."""
     return bool(_SECRET.search(name))

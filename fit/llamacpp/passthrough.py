@@ -19,8 +19,6 @@ _NOT_COUNTED = (
     "--lazy-mode",
     "--backend-sampling",
     "--image-max-tokens",
-    "--spec-draft-type-k",
-    "--spec-draft-type-v",
     "--spec-draft-override-tensor",
     "--spec-draft-cpu-moe",
     "--spec-draft-n-cpu-moe",

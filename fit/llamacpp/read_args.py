@@ -6,23 +6,20 @@ from dataclasses import dataclass
 
 from fit.codes import Code
 from fit.findings import Finding, warning
-from fit.launch import NumaPolicy, Settings
+from fit.launch import Settings
 from fit.llamacpp.engine import Engine
 from fit.llamacpp.options import Given, from_arguments, from_variables
 from fit.llamacpp.override_kv import Keys, overridden_keys
 from fit.llamacpp.passthrough import passed_on, spelling_findings
 from fit.llamacpp.patterns import portable_pattern
+from fit.llamacpp.read_settings import read_settings, spec_types
 from fit.llamacpp.values import INT32, Values, csv_row, decimal, refusal
-from fit.memory.kv_cache import CACHE_TYPES
-from fit.units import MIB
 from gguf_tools.errors import InputError
 
-# The engine's defaults (common/common.h, tools/server/server.cpp) and limits (src/llama.cpp, src/llama-cparams.h).
-AUTO_SLOTS, BATCH, UBATCH, CACHE_RAM_MIB, CHECKPOINTS, DRAFT_TOKENS = 4, 2048, 512, 8192, 32, 3
-MOST_SLOTS, MOST_DEVICES, MOST_RULES = 256, 16, 4095
+MOST_DEVICES = 16  # src/llama.cpp
+MOST_RULES = 4095
 EXPERTS_PATTERN = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 DENSE_PATTERN = r"\.ffn_(up|down|gate)\."
-LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
 HUB = "https://huggingface.co"
 
 
@@ -72,9 +69,10 @@ def read_command(
     engine = engine or Engine()
     given = [*from_variables(variables or {}), *from_arguments(args)]
     values = Values(given)
-    kinds, other_kinds = _draft_kinds(values)
     draft = _source(values, "--spec-draft-hf", None, "--spec-draft-model")
-    settings = _settings(values, drafts=bool(draft) or "draft-mtp" in kinds, kinds=kinds)
+    settings = read_settings(values, variables or {}, has_draft_model=bool(draft))
+    other_spec_types = _other_spec_types(values, settings)
+    values.every("--fit-target", "--fit-ctx")  # they mean nothing once the placement is written out
     return Command(
         model=_source(values, "--hf-repo", "--hf-file", "--model-url", "--model"),
         settings=settings,
@@ -95,58 +93,12 @@ def read_command(
         projector_device=_projector_device(values),
         draft=draft,
         draft_devices=_draft_devices(values),
-        mtp="draft-mtp" in kinds,
+        mtp=settings.mtp,
         loras=_loras(values),
         keys=overridden_keys([use for use in values.unread() if use.name == "--override-kv"]),
-        extra_args=(*other_kinds, *passed_on(values.unread(), engine)),
+        extra_args=(*other_spec_types, *passed_on(values.unread(), engine)),
         findings=tuple(dict.fromkeys((*spelling_findings(given, engine), *values.findings))),
     )
-
-
-def _settings(values: Values, *, drafts: bool, kinds: Sequence[str]) -> Settings:
-    slots = values.number("--parallel", least=-1, most=MOST_SLOTS)
-    if slots == 0:
-        raise InputError("--parallel: llama-server refuses 0. Give 1 or more, or leave it out.")
-    automatic = slots is None or slots < 0
-    batch = _or(values.number("--batch-size", least=1), BATCH)
-    ubatch = _or(values.number("--ubatch-size"), UBATCH) or batch
-    embeddings = values.switch("--embedding") or any(use.name == "--rerank" for use in values.unread())
-    draft_tokens = _or(values.number("--spec-draft-n-max", "--draft-max"), DRAFT_TOKENS) if drafts else 0
-    share = values.last("--moe-cache-cpu-share")
-    if share and decimal(share, share.value) > 1:
-        raise refusal(share, "is not between 0 and 1")
-    values.every("--fit-target", "--fit-ctx")  # they mean nothing once the placement is written out
-    return Settings(
-        context=0,
-        threads=0,
-        batch_threads=0,
-        n_parallel=AUTO_SLOTS if automatic else _or(slots, 1),
-        unified_cache=values.switch("--kv-unified") or automatic,
-        cache_k=values.choice("--cache-type-k", (*CACHE_TYPES, "iq4_nl")) or "f16",
-        cache_v=values.choice("--cache-type-v", (*CACHE_TYPES, "iq4_nl")) or "f16",
-        batch=min(batch, ubatch) if embeddings else batch,
-        ubatch=ubatch,
-        flash_attention=values.on_off("--flash-attn", auto=True),
-        load_mode=_load_mode(values),
-        numa=NumaPolicy(engine_mode=values.choice("--numa", ("distribute", "isolate", "numactl"))),
-        moe_cache=(values.number("--moe-cache-mib") or 0) * MIB,
-        moe_cpu_share=decimal(share, share.value) if share else 0.0,
-        prompt_cache=_or(values.number("--cache-ram", least=-1), CACHE_RAM_MIB) * MIB,
-        checkpoints=_or(values.number("--ctx-checkpoints"), CHECKPOINTS),
-        swa_full=values.switch("--swa-full"),
-        offload_cache=values.switch("--kv-offload", True),
-        op_offload=values.switch("--op-offload", True),
-        pinned=not values.switch("--no-host"),
-        repack=values.switch("--repack", True),
-        embeddings=embeddings,
-        draft_tokens=draft_tokens,
-        # common/common.h, need_n_rs_seq
-        rollback_tokens=draft_tokens * any(kind.startswith("draft-") and kind != "draft-simple" for kind in kinds),
-    )
-
-
-def _or(number: int | None, default: int) -> int:
-    return default if number is None else number
 
 
 def _context(values: Values, settings: Settings) -> int | None:
@@ -158,7 +110,9 @@ def _context(values: Values, settings: Settings) -> int | None:
 
 
 def _source(values: Values, repo_flag: str | None, file_flag: str | None, *path_flags: str) -> str | None:
-    repo, file = (values.text(flag) if flag else None for flag in (repo_flag, file_flag))
+    """Return the model that these flags name, as `open_model` takes it."""
+    repo = values.text(repo_flag) if repo_flag else None
+    file = values.text(file_flag) if file_flag else None
     paths = [values.text(flag) for flag in path_flags]
     if repo:
         return f"{HUB}/{repo.partition(':')[0]}/resolve/main/{file}" if file else f"hf:{repo}"
@@ -173,8 +127,13 @@ def _threads(values: Values, name: str) -> int | None:
 
 
 def _gpu_layers(values: Values, name: str) -> int | None:
+    """Return None for `auto`, which the engine also writes as -1, and a negative number for `all`."""
     word = values.text(name)
-    layers = -1 if word in (None, "auto") else -2 if word == "all" else values.number(name, least=-INT32)
+    if word in (None, "auto"):
+        return None
+    if word == "all":
+        return -2
+    layers = values.number(name, least=-INT32)
     return None if layers == -1 else layers
 
 
@@ -201,7 +160,8 @@ def _overrides(values: Values) -> tuple[Override, ...]:
         if given.name == "--override-tensor":
             overrides += [_override(given, entry) for entry in re.split(r",|(?<=[\w\]]);", given.value)]
         elif given.name == "--cpu-moe":
-            overrides += [Override(EXPERTS_PATTERN, "CPU", given.spelling)] * given.positive
+            if given.positive:
+                overrides.append(Override(EXPERTS_PATTERN, "CPU", given.spelling))
         else:
             pattern = EXPERTS_PATTERN if given.name == "--n-cpu-moe" else DENSE_PATTERN
             blocks, origin = values.whole(given, most=MOST_RULES), f"{given.spelling} {given.value}"
@@ -221,17 +181,6 @@ def _override(given: Given, entry: str) -> Override:
     return Override(portable_pattern(pattern), buffer, f"-ot {entry}")
 
 
-def _load_mode(values: Values) -> str:
-    mapped, locked, direct = values.last("--mmap"), values.switch("--mlock"), values.switch("--direct-io")
-    if mode := values.choice("--load-mode", LOAD_MODES):
-        return mode
-    if direct:
-        return "dio"
-    if mapped and not mapped.positive:
-        return "mlock" if locked else "none"
-    return "mmap+mlock" if locked else "mmap" if mapped else "auto"
-
-
 def _wants_projector(values: Values) -> bool:
     named = values.every("--mmproj", "--mmproj-url")
     wanted = values.switch("--mmproj-auto", True)
@@ -246,14 +195,15 @@ def _projector_device(values: Values) -> str | None:
     return device if values.switch("--mmproj-offload", True) else "none"
 
 
-def _draft_kinds(values: Values) -> tuple[list[str], tuple[str, ...]]:
-    """Return the values of `--spec-type`, and the flag again for those that the plan does not write itself."""
-    kinds = [kind for use in values.every("--spec-type") for kind in use.value.split(",")]
-    others = [kind for kind in kinds if kind not in ("none", "draft-mtp", "draft-simple")]
-    if others:
-        message = f"--spec-type {others[0][:40]} keeps logits for each token that it drafts. They are not counted."
-        values.findings.append(warning(Code.NOT_COUNTED, message))
-    return kinds, ("--spec-type", ",".join(others)) if others else ()
+def _other_spec_types(values: Values, settings: Settings) -> tuple[str, ...]:
+    """Return `--spec-type` again, with the values that the settings do not hold."""
+    held = ("none", *(settings.spec_type or "").split(","))
+    others = [name for name in spec_types(values) if name not in held]
+    if not others:
+        return ()
+    message = f"--spec-type {others[0][:40]} keeps logits for each token that it drafts. They are not counted."
+    values.findings.append(warning(Code.NOT_COUNTED, message))
+    return "--spec-type", ",".join(others)
 
 
 def _draft_devices(values: Values) -> tuple[str, ...] | None:

@@ -61,9 +61,12 @@ class Values:
 
     def choice(self, name: str, choices: Sequence[str]) -> str | None:
         given = self.last(name)
-        if given and given.value not in choices:
+        return self.one_of(given, choices) if given else None
+
+    def one_of(self, given: Given, choices: Sequence[str]) -> str:
+        if given.value not in choices:
             raise refusal(given, f"is not one of {', '.join(choices)}")
-        return given.value if given else None
+        return given.value
 
     def on_off(self, name: str, *, auto: bool = False) -> bool | None:
         word = self.choice(name, TRUE_WORDS + FALSE_WORDS + (AUTO_WORDS if auto else ()))

@@ -1,14 +1,16 @@
 """A launch as llama-server's arguments, in the dialect of the build that will run it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fit.hardware.rig import HOST, Rig
 from fit.hardware.rpc import endpoints
 from fit.job import Job
-from fit.launch import Launch, Settings
+from fit.launch import Launch, NumaPolicy, Settings
 from fit.llamacpp.engine import Engine
+from fit.llamacpp.settings import DRAFT_SETTINGS, MODEL_SETTINGS, OnOff, Setting
 from fit.placement import Placement
 from fit.units import MIB
+from fit.value_types import Mebibytes, Number, Switch
 
 # What builds without `--load-mode` take for each of its values.
 _OLD_LOAD_FLAGS = {
@@ -17,19 +19,23 @@ _OLD_LOAD_FLAGS = {
     "mmap+mlock": ("--mlock",),
     "dio": ("--direct-io",),
 }
-_FLASH_ATTENTION = {True: "on", False: "off", None: "auto"}
+_ON_OFF = {True: "on", False: "off", None: "auto"}
 
 Flag = tuple[object, ...]
 
 
 def server_argv(job: Job, launch: Launch) -> list[str]:
+    """Return llama-server's arguments, without the program."""
+    settings, engine = job.with_spec_type(launch.settings), job.engine
     flags = [
         ("-m", job.model.path),
         *_placement(job.rig, launch.placement),
-        *_context(launch.settings),
-        *_host(job.engine, launch.settings),
-        *_companions(job, launch.settings),
-        *_if_known(job.engine, "--fit", "off"),
+        *_settings(MODEL_SETTINGS, settings, engine),
+        *_projector(job, settings),
+        *_draft_model(job, settings),
+        *_settings(DRAFT_SETTINGS, settings, engine),
+        *(("--lora", _csv_field(adapter.path)) for adapter in job.adapters),
+        *_if_known(engine, "--fit", "off"),
         launch.extra_args,
     ]
     return [str(word) for flag in flags for word in flag]
@@ -52,55 +58,60 @@ def _placement(rig: Rig, placement: Placement) -> Iterator[Flag]:
         yield "-ot", ",".join(f"{rule.pattern}={buffers[rule.device]}" for rule in placement.rules)
 
 
-def _context(settings: Settings) -> Iterator[Flag]:
-    yield "-c", settings.context, "-np", settings.n_parallel
-    yield "-ctk", settings.cache_k, "-ctv", settings.cache_v
-    yield "-fa", _FLASH_ATTENTION[settings.flash_attention]
-    yield "-b", settings.batch, "-ub", settings.ubatch
-    if settings.moe_cache:
-        yield "--moe-cache-mib", settings.moe_cache // MIB, "--moe-cache-cpu-share", f"{settings.moe_cpu_share:g}"
-    switches = {
-        "--kv-unified": settings.unified_cache,
-        "--swa-full": settings.swa_full,
-        "--no-kv-offload": not settings.offload_cache,
-        "--no-op-offload": not settings.op_offload,
-        "--no-host": not settings.pinned,
-        "--no-repack": not settings.repack,
-        "--embeddings": settings.embeddings,
-    }
-    yield tuple(flag for flag, on in switches.items() if on)
+def _settings(table: Sequence[Setting], settings: Settings, engine: Engine) -> Iterator[Flag]:
+    for setting in table:
+        if not setting.flag or not setting.is_written(settings):
+            continue
+        if engine.knows(setting.flag):
+            yield setting.flag, *_values(setting, settings)
+        else:
+            yield _for_older_build(setting, settings)
 
 
-def _host(engine: Engine, settings: Settings) -> Iterator[Flag]:
-    yield "-t", settings.threads, "-tb", settings.batch_threads
-    if engine.knows("--load-mode"):
-        yield "--load-mode", settings.load_mode
-    else:
-        yield _OLD_LOAD_FLAGS.get(settings.load_mode, ())
-    if settings.numa.engine_mode:
-        yield "--numa", settings.numa.engine_mode
-    yield from _if_known(engine, "--cache-ram", max(-1, settings.prompt_cache // MIB))
-    yield from _if_known(engine, "--ctx-checkpoints", settings.checkpoints)
+def _values(setting: Setting, settings: Settings) -> Flag:
+    """Return the words that follow the setting's flag."""
+    value = getattr(settings, setting.field)
+    if isinstance(value, NumaPolicy):
+        return (value.engine_mode,)
+    match setting.type:
+        case OnOff():
+            return (_ON_OFF[value],)
+        case Switch():
+            return ()
+        case Mebibytes():
+            return (max(-1, value // MIB),)
+        case Number():
+            return (f"{value:g}",)
+    return (value,)
 
 
-def _companions(job: Job, settings: Settings) -> Iterator[Flag]:
-    if job.projector:
-        yield "--mmproj", job.projector.path
-        if settings.projector_device == HOST:
-            yield ("--no-mmproj-offload",)
-        elif settings.projector_device:
-            yield from _if_known(job.engine, "--mmproj-device", settings.projector_device)
-    if job.draft:
-        yield "-md", job.draft.path
-        if settings.draft_device:
-            on_host = settings.draft_device == HOST
-            yield "-devd", "none" if on_host else settings.draft_device
-            yield "-ngld", 0 if on_host else len(job.draft.layers) + 1
-    if job.draft or job.request.mtp:
-        yield from _if_known(job.engine, "--spec-type", "draft-mtp" if job.request.mtp else "draft-simple")
-        yield "--spec-draft-n-max" if job.engine.knows("--spec-draft-n-max") else "--draft-max", settings.draft_tokens
-    for adapter in job.adapters:
-        yield "--lora", _csv_field(adapter.path)
+def _for_older_build(setting: Setting, settings: Settings) -> Flag:
+    """Return what stands for a flag that the build lacks. One that matters stays, for the build to refuse."""
+    if setting.flag == "--load-mode":
+        return _OLD_LOAD_FLAGS.get(settings.load_mode, ())
+    if setting.if_known:
+        return ()
+    return setting.older_flag or setting.flag, *_values(setting, settings)
+
+
+def _projector(job: Job, settings: Settings) -> Iterator[Flag]:
+    if not job.projector:
+        return
+    yield "--mmproj", job.projector.path
+    if settings.projector_device == HOST:
+        yield ("--no-mmproj-offload",)
+    elif settings.projector_device:
+        yield from _if_known(job.engine, "--mmproj-device", settings.projector_device)
+
+
+def _draft_model(job: Job, settings: Settings) -> Iterator[Flag]:
+    if not job.draft:
+        return
+    yield "-md", job.draft.path
+    if settings.draft_device == HOST:
+        yield "-devd", "none", "-ngld", 0
+    elif settings.draft_device:
+        yield "-devd", settings.draft_device, "-ngld", len(job.draft.layers) + 1
 
 
 def _csv_field(text: str) -> str:

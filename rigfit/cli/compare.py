@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rigfit.cli.options import Json, LlamaServer, RequestOptions, RigOptions, grouped
+from rigfit.cli.options import Json, LlamaServer, PlanningOptions, RigOptions, grouped
 from rigfit.views.compare import planning_status, show_comparison
 from rigfit.views.console import print_json
 from runtime.compare import compare_models
@@ -17,7 +17,7 @@ Models = Annotated[
 
 
 def compare(
-    models: Models, rig: RigOptions, request: RequestOptions, llama_server: LlamaServer = None, as_json: Json = False
+    models: Models, rig: RigOptions, request: PlanningOptions, llama_server: LlamaServer = None, as_json: Json = False
 ) -> None:
     """Plan several quants or models for one rig, and recommend one."""
     engine = read_engine(find_llama_server(llama_server))

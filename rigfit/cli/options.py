@@ -3,16 +3,21 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
 
 import typer
 
 from fit.hardware.rig import Rig
-from fit.quantities import parse_context, parse_size
-from fit.request import ALL_LAYERS, Goal, Request
+from fit.llamacpp.sampling import SAMPLERS, check_sampling
+from fit.request import Request
+from fit.request_options import REQUEST_OPTIONS, RequestOption, request_with
+from fit.value_types import Several, Switch, Whole
 from runtime.rigs.resolve import resolve_rig
+
+_REQUEST_PANEL = "Request (what you leave unset, the planner chooses)"
+_SAMPLING_PANEL = "Sampling (these override a preset's)"
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelArgument = Annotated[
@@ -27,11 +32,6 @@ LlamaServer = Annotated[
 
 def _rig(flag: str, metavar: str, text: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Rig (default: this machine)")
-
-
-def _request(flag: str, metavar: str | None, text: str, **limits: Any) -> Any:
-    panel = "Request (what you leave unset, the planner chooses)"
-    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel=panel, **limits)
 
 
 @dataclass(frozen=True)
@@ -60,87 +60,100 @@ class RigOptions:
 
 
 @dataclass(frozen=True)
-class RequestOptions:
-    ctx: Annotated[str | None, _request("--ctx", "N|max", "Context per conversation, such as 32k.")] = None
-    parallel: Annotated[int | None, _request("--parallel", "N", "Conversations at once. Default: 1.")] = None
-    goal: Annotated[
-        Goal | None, _request("--goal", None, "What to make fast. Default: chat.", case_sensitive=False)
-    ] = None
-    cache_type: Annotated[str | None, _request("--cache-type", "T", "KV cache type. Default: f16.")] = None
-    ubatch: Annotated[int | None, _request("--ubatch", "N", "Prompt tokens computed at once.")] = None
-    threads: Annotated[int | None, _request("--threads", "N", "CPU threads.")] = None
-    moe_cache: Annotated[str | None, _request("--moe-cache", "SIZE", "VRAM for the expert cache; 0 for none.")] = None
-    moe_hit_rate: Annotated[
-        float | None, _request("--moe-hit-rate", "SHARE", "The expert cache's hit rate, 0 to 1, if you measured it.")
-    ] = None
-    cpu_moe: Annotated[bool, _request("--cpu-moe", None, "Keep all experts in RAM.")] = False
-    n_cpu_moe: Annotated[int | None, _request("--n-cpu-moe", "N", "Keep the first N layers' experts in RAM.")] = None
-    margin: Annotated[str | None, _request("--margin", "SIZE", "Left free on each GPU, in place of the allowance.")] = (
-        None
-    )
-    cache_ram: Annotated[str | None, _request("--cache-ram", "SIZE", "RAM for saved conversations.")] = None
-    mmproj: Annotated[str | None, _request("--mmproj", "FILE", "A vision or audio projector.")] = None
-    draft: Annotated[str | None, _request("--draft", "MODEL", "A draft model for speculative decoding.")] = None
-    mtp: Annotated[bool, _request("--mtp", None, "Draft with the model's own NextN layers.")] = False
-    lora: Annotated[list[str] | None, _request("--lora", "FILE", "Repeatable: a LoRA adapter.")] = None
-    allow_disk: Annotated[bool, _request("--allow-disk", None, "Page from disk what RAM cannot hold.")] = False
-    no_verify: Annotated[bool, _request("--no-verify", None, "Estimate only: skip the engine's count.")] = False
+class TableOptions:
+    """Options that are made from a table. Their text is read by the table's types, as a preset's keys are."""
+
+    values: Mapping[str, object] = field(default_factory=dict)  # those that were given
 
     @property
     def given(self) -> bool:
-        return self != RequestOptions()
+        return bool(self.values)
+
+    @classmethod
+    def parameters(cls) -> list[inspect.Parameter]:
+        raise NotImplementedError
+
+
+class RequestOptions(TableOptions):
+    left_out: ClassVar[tuple[str, ...]] = ("--depth",)  # it changes no launch, and `bench` has one of its own
+
+    @classmethod
+    def parameters(cls) -> list[inspect.Parameter]:
+        return [_request_parameter(row) for row in REQUEST_OPTIONS if row.flag and row.flag not in cls.left_out]
 
     def resolve(self, base: Request | None = None) -> Request:
         """Return `base`, such as a preset's request, with the options that were given laid over it."""
+        values = dict(self.values)
+        for row in REQUEST_OPTIONS:
+            if row.default is True and row.keyword in values:  # its flag turns it off
+                values[row.keyword] = False
+        return request_with(base or Request(), values, as_flags=True)
 
-        def size(text: str | None, flag: str) -> int | None:
-            return None if text is None else parse_size(text, flag)
 
-        given: dict[str, Any] = {
-            "context": None if self.ctx is None else parse_context(self.ctx),
-            "parallel": self.parallel,
-            "goal": self.goal,
-            "cache_type": self.cache_type and self.cache_type.lower(),
-            "ubatch": self.ubatch,
-            "threads": self.threads,
-            "moe_cache": size(self.moe_cache, "--moe-cache"),
-            "moe_hit_rate": self.moe_hit_rate,
-            "cpu_moe": ALL_LAYERS if self.cpu_moe else self.n_cpu_moe,
-            "margin": size(self.margin, "--margin"),
-            "cache_ram": size(self.cache_ram, "--cache-ram"),
-            "mmproj": self.mmproj,
-            "draft": self.draft,
-            "mtp": self.mtp or None,
-            "loras": tuple(self.lora) if self.lora else None,
-            "allow_disk": self.allow_disk or None,
-            "verify": False if self.no_verify else None,
-        }
-        return dataclasses.replace(
-            base or Request(), **{key: value for key, value in given.items() if value is not None}
-        )
+class PlanningOptions(RequestOptions):
+    """The request of a command that launches nothing."""
+
+    left_out = ()
+
+
+class SamplingOptions(TableOptions):
+    @classmethod
+    def parameters(cls) -> list[inspect.Parameter]:
+        parameters = []
+        for sampler in SAMPLERS:
+            metavar = "N" if isinstance(sampler.type, Whole) else "X"
+            option = typer.Option(sampler.option, metavar=metavar, help=sampler.help, rich_help_panel=_SAMPLING_PANEL)
+            parameters.append(_parameter(sampler.field, Annotated[str | None, option]))
+        return parameters
+
+    def resolve(self) -> dict[str, float | int]:
+        return check_sampling(self.values)
+
+
+def _request_parameter(row: RequestOption) -> inspect.Parameter:
+    option = typer.Option(row.flag, metavar=row.metavar, help=row.help, rich_help_panel=_REQUEST_PANEL)
+    match row.type:
+        case Switch():
+            return _parameter(row.keyword, Annotated[bool | None, option])
+        case Several():
+            return _parameter(row.keyword, Annotated[list[str] | None, option])
+    return _parameter(row.keyword, Annotated[str | None, option])
+
+
+def _parameter(name: str, annotation: object, default: object = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _parameters_of(group: Any) -> list[inspect.Parameter]:
+    if issubclass(group, TableOptions):
+        return list(group.parameters())
+    return [_parameter(member.name, member.type, member.default) for member in dataclasses.fields(group)]
+
+
+def _made(group: Any, values: dict[str, object]) -> object:
+    if issubclass(group, TableOptions):
+        return group({name: value for name, value in values.items() if value is not None})
+    return group(**values)
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Let a command take a dataclass of options as one parameter. Typer sees the fields."""
-    groups: dict[str, Any] = {}
+    """Let a command take a dataclass of options as one parameter. Typer sees the options one by one."""
+    groups: dict[str, tuple[Any, list[inspect.Parameter]]] = {}
     flat = []
     for parameter in inspect.signature(command).parameters.values():
         if dataclasses.is_dataclass(parameter.annotation):
-            groups[parameter.name] = parameter.annotation
-            flat += [
-                inspect.Parameter(field.name, parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
-                for field in dataclasses.fields(parameter.annotation)
-            ]
+            members = _parameters_of(parameter.annotation)
+            groups[parameter.name] = (parameter.annotation, members)
+            flat += members
         else:
             flat.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
 
     @functools.wraps(command)
     def call(**values: Any) -> None:
-        built = {
-            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
-            for name, group in groups.items()
-        }
-        command(**values, **built)
+        made = {}
+        for name, (group, members) in groups.items():
+            made[name] = _made(group, {member.name: values.pop(member.name) for member in members})
+        command(**values, **made)
 
     call.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rigfit.cli.options import Json, LlamaServer, ModelArgument, RequestOptions, RigOptions, grouped
+from rigfit.cli.options import Json, LlamaServer, ModelArgument, PlanningOptions, RigOptions, SamplingOptions, grouped
 from rigfit.cli.preset_options import SaveOptions
 from rigfit.views.console import console, plain, print_json
 from runtime.engine.llama_server import find_llama_server, read_engine
@@ -18,18 +18,19 @@ Explain = Annotated[
 def plan(
     model: ModelArgument,
     rig: RigOptions,
-    request: RequestOptions,
+    request: PlanningOptions,
     saving: SaveOptions,
+    sampling: SamplingOptions,
     llama_server: LlamaServer = None,
     explain: Explain = False,
     as_json: Json = False,
 ) -> None:
     """Fit a model to a rig, and print llama-server's command."""
-    saving.check()
+    saving.check(sampling.resolve())
     engine = read_engine(find_llama_server(llama_server))
     result = plan_job(prepare_job(model, rig.resolve(llama_server), request.resolve(), engine))
     # Saved before anything is printed, so that a reader who stops early, such as `head`, loses no preset.
-    saved = saving.store(result) if saving.save and result.fits else None
+    saved = saving.store(result, sampling.resolve()) if saving.save and result.fits else None
     if as_json:
         print_json(result.to_dict())
     else:

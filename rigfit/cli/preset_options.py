@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fit.llamacpp.sampling import Sampling
 from fit.plan import Plan
 from gguf_tools.errors import InputError
 
@@ -20,42 +21,29 @@ def _option(flag: str, metavar: str | None, text: str) -> Any:
 class SaveOptions:
     save: Annotated[str | None, _option("--save", "NAME", "Keep the plan as a preset for run, serve and bench.")] = None
     force: Annotated[bool, _option("--force", None, "Replace a preset of that name.")] = False
-    temperature: Annotated[float | None, _option("--temperature", "T", "The preset's temperature.")] = None
-    top_k: Annotated[int | None, _option("--top-k", "N", "The preset's top-k.")] = None
-    top_p: Annotated[float | None, _option("--top-p", "P", "The preset's top-p.")] = None
-    min_p: Annotated[float | None, _option("--min-p", "P", "The preset's min-p.")] = None
-    repeat_penalty: Annotated[float | None, _option("--repeat-penalty", "X", "The preset's repeat penalty.")] = None
-    seed: Annotated[int | None, _option("--seed", "N", "The preset's seed.")] = None
     extra: Annotated[
         list[str] | None, _option("--extra", "FLAGS", 'Repeatable: more llama-server flags, such as "--reasoning off".')
     ] = None
 
-    def check(self) -> None:
+    def check(self, sampling: Sampling | None = None) -> None:
         """Refuse now what could not be saved after the planning."""
         if self.save is None:
-            if self != SaveOptions():
+            if sampling or self != SaveOptions():
                 raise InputError("--force, --extra and the sampling options belong to a preset: add --save NAME.")
             return
         from runtime.presets.folder import name_taken, path_for
 
         if path_for(self.save).exists() and not self.force:
             raise name_taken(self.save)
-        self._sampling()
         self._extra_flags()
 
-    def store(self, plan: Plan) -> Path:
+    def store(self, plan: Plan, sampling: Sampling) -> Path:
         """Raise DoesNotFitError for a plan that does not fit."""
         from runtime.presets.store import save_preset
 
         launch = dataclasses.replace(plan.launch, extra_args=self._extra_flags())
         plan = dataclasses.replace(plan, launch=launch)
-        return save_preset(self.save or "", plan, force=self.force, sampling=self._sampling())
-
-    def _sampling(self) -> dict[str, float | int]:
-        from runtime.presets.flags import SAMPLERS, check_sampling
-
-        given = {name: value for name, value in vars(self).items() if name in SAMPLERS and value is not None}
-        return check_sampling(given)
+        return save_preset(self.save or "", plan, force=self.force, sampling=sampling)
 
     def _extra_flags(self) -> tuple[str, ...]:
         from runtime.presets.flags import check_extra_flags

@@ -2,44 +2,22 @@
 
 import contextlib
 import sys
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fit.llamacpp.engine import Engine
 from gguf_tools.errors import InputError
 from rigfit.cli.launching import Replan, SourceArgument, plan_to_launch
-from rigfit.cli.options import RequestOptions, RigOptions, grouped
+from rigfit.cli.options import RequestOptions, RigOptions, SamplingOptions, grouped
 from rigfit.views import run as view
 from runtime.engine.bindings import find_bindings
-from runtime.presets.flags import check_sampling
 from runtime.python_engine.load import load_llama, require_engine, require_python_features
 
 if TYPE_CHECKING:
     from runtime.python_engine.chat import Chat
 
 _INTERRUPTED = 130  # what a shell reports for Ctrl-C
-
-
-def _sampler(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Sampling (these override a preset's)")
-
-
-@dataclass(frozen=True)
-class SamplingOptions:
-    temperature: Annotated[float | None, _sampler("--temperature", "T", "0 is greedy. Default: 0.8.")] = None
-    top_k: Annotated[int | None, _sampler("--top-k", "N", "0 turns it off. Default: 40.")] = None
-    top_p: Annotated[float | None, _sampler("--top-p", "P", "Default: 0.95.")] = None
-    min_p: Annotated[float | None, _sampler("--min-p", "P", "Default: 0.05.")] = None
-    repeat_penalty: Annotated[float | None, _sampler("--repeat-penalty", "X", "Default: 1, which is none.")] = None
-    presence_penalty: Annotated[float | None, _sampler("--presence-penalty", "X", "Default: 0.")] = None
-    frequency_penalty: Annotated[float | None, _sampler("--frequency-penalty", "X", "Default: 0.")] = None
-    seed: Annotated[int | None, _sampler("--seed", "N", "Default: a new one for each reply.")] = None
-
-    def resolve(self) -> dict[str, float | int]:
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        return check_sampling(given)
 
 
 @grouped

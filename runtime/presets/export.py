@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from fit.llamacpp.options import Given, from_arguments
+from fit.llamacpp.sampling import sampling_flags
 from fit.plan import Plan
 from gguf_tools.errors import InputError
-from runtime.presets.flags import sampling_flags
 from runtime.presets.preset import Preset
 
 # Control characters, what YAML and Python take for line ends, and the bytes of a path that are not UTF-8.

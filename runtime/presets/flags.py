@@ -4,33 +4,11 @@ Presets get shared, and llama-server has flags that run tools, write files and o
 release. So a flag is refused unless it is listed here, as one that does none of that and leaves memory alone.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from fit.llamacpp.options import Given, from_arguments, similar_flag
+from fit.llamacpp.sampling import SAMPLERS
 from gguf_tools.errors import InputError
-
-
-@dataclass(frozen=True)
-class Sampler:
-    flag: str
-    least: float
-    most: float
-    whole: bool = False
-
-
-# By `Llama`'s names. The limits are those of llama-cpp-python's server (server/types.py), the stricter engine.
-SAMPLERS = {
-    "temperature": Sampler("--temp", 0, 100),
-    "top_k": Sampler("--top-k", 0, 2**31 - 1, whole=True),
-    "top_p": Sampler("--top-p", 0, 1),
-    "min_p": Sampler("--min-p", 0, 1),
-    "repeat_penalty": Sampler("--repeat-penalty", 0.01, 100),
-    "presence_penalty": Sampler("--presence-penalty", -2, 2),
-    "frequency_penalty": Sampler("--frequency-penalty", -2, 2),
-    "seed": Sampler("--seed", 0, 2**32 - 2, whole=True),
-}
 
 # By their first names in fit/llamacpp/options.csv. Their other names and their negations count too.
 _SAFE = """
@@ -45,7 +23,7 @@ _SAFE = """
     --dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --dynatemp-range
     --dynatemp-exp --mirostat --mirostat-lr --mirostat-ent --logit-bias --grammar --json-schema
 """
-SAFE_FLAGS = frozenset([*_SAFE.split(), *(sampler.flag for sampler in SAMPLERS.values())])
+SAFE_FLAGS = frozenset([*_SAFE.split(), *(sampler.flag for sampler in SAMPLERS)])
 
 
 def spelled_flags(words: Sequence[str], where: str) -> list[Given]:
@@ -75,16 +53,3 @@ def check_extra_flags(words: Sequence[str], where: str) -> tuple[str, ...]:
         if given.name == "--chat-template-file" and not given.value.endswith((".jinja", ".jinja2", ".j2")):
             raise InputError(f"{where}: in a preset, {given.spelling} must name a .jinja file.")
     return tuple(words)
-
-
-def check_sampling(sampling: Mapping[str, float | int]) -> dict[str, float | int]:
-    for name, value in sampling.items():
-        sampler = SAMPLERS[name]
-        if not (math.isfinite(value) and sampler.least <= value <= sampler.most) or (sampler.whole and value % 1):
-            kind = "a whole number" if sampler.whole else "a number"
-            raise InputError(f"{name} must be {kind} from {sampler.least} to {sampler.most}, not {value}.")
-    return {name: int(value) if SAMPLERS[name].whole else float(value) for name, value in sampling.items()}
-
-
-def sampling_flags(sampling: Mapping[str, float | int]) -> tuple[str, ...]:
-    return tuple(word for name, value in sampling.items() for word in (SAMPLERS[name].flag, str(value)))

@@ -2,20 +2,25 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fit.hardware.rig import HOST
-from fit.launch import Launch, NumaPolicy, Settings
+from fit.launch import Launch, Settings
 from fit.llamacpp.patterns import portable_pattern
+from fit.llamacpp.sampling import SAMPLERS
+from fit.llamacpp.settings import SETTINGS
 from fit.memory.breakdown import DeviceMemory, ExtraMemory
 from fit.placement import Placement, Rule
 from fit.request import Request
+from fit.request_options import REQUEST_OPTIONS
 from fit.speed.prediction import Speed
 from gguf_tools.errors import InputError
-from runtime.presets.flags import check_extra_flags, check_sampling
+from runtime.presets.flags import check_extra_flags
 from runtime.presets.preset import FORMAT, ModelIdentity, Outcome, Preset, anchored, anchored_request, is_path
-from runtime.presets.schema import OutcomeTable, PlacementTable, PresetFile, SettingsTable
+from runtime.presets.schema import ModelTable, OutcomeTable, PlacementTable, PresetFile
+from runtime.presets.tables import read_table
 from runtime.rigs.rigfile import rig_from_table
 from runtime.userfile import Source, require_format, validate
 
@@ -25,30 +30,35 @@ def preset_from_table(table: dict[str, Any], origin: Source, path: Path) -> Pres
     if "model" not in map(str.lower, table):
         raise InputError(f"{path} is not a preset: it has no [model]. `rigfit plan MODEL --save NAME` makes one.")
     file = validate(PresetFile, table, origin)
-    rig, source = rig_from_table(file.rig, origin.inside("rig")), anchored(file.model.source, path.parent)
+    rig = rig_from_table(file.rig, origin.inside("rig"))
     cards = [gpu.name for gpu in rig.gpus]
     with _at(origin, "extra_flags"):
         extra_flags = check_extra_flags(file.extra_flags, "extra_flags")
-    with _at(origin, "sampling"):
-        sampling = check_sampling(file.sampling.model_dump(exclude_none=True))
-    model = file.model
+    sampling = read_table(SAMPLERS, file.sampling, origin.inside("sampling"))
+    request = Request(**read_table(REQUEST_OPTIONS, file.request, origin.inside("request")))
+    settings = _settings(file.settings, request, cards, origin.inside("settings"))
     return Preset(
         name=path.stem,
-        model=ModelIdentity(
-            source,
-            source if is_path(source) else model.path or source,
-            model.name or source,
-            model.architecture,
-            model.size,
-            model.fingerprint,
-        ),
+        model=_model(file.model, path.parent),
         rig=rig,
-        request=anchored_request(Request(**dict(file.request)), path.parent),
-        launch=Launch(_placement(file.placement, cards, origin), _settings(file.settings, cards, origin), extra_flags),
+        request=anchored_request(request, path.parent),
+        launch=Launch(_placement(file.placement, cards, origin), settings, extra_flags),
         outcome=_outcome(file.outcome),
         engines=file.outcome.engines,
-        sampling=sampling,
+        sampling={name: value for name, value in sampling.items() if value is not None},
         path=path,
+    )
+
+
+def _model(table: ModelTable, folder: Path) -> ModelIdentity:
+    source = anchored(table.source, folder)
+    return ModelIdentity(
+        source=source,
+        path=source if is_path(source) else table.path or source,
+        name=table.name or source,
+        architecture=table.architecture,
+        size=table.size,
+        fingerprint=table.fingerprint,
     )
 
 
@@ -61,7 +71,9 @@ def _at(origin: Source, *location: str) -> Iterator[None]:
 
 
 def _device(name: str, among: list[str]) -> str:
-    known = {device.lower(): device for device in among} | ({"cpu": HOST} if HOST in among else {})
+    known = {device.lower(): device for device in among}
+    if HOST in among:
+        known["cpu"] = HOST
     if name.strip().lower() not in known:
         raise InputError(f"{name[:60]} is not one of {', '.join(among) or 'the cards in [rig], which has none'}.")
     return known[name.strip().lower()]
@@ -76,8 +88,11 @@ def _placement(table: PlacementTable, cards: list[str], origin: Source) -> Place
     layer_devices = tuple(device for device, count in counts for _ in range(count))
     if not layer_devices:
         raise origin.error(("placement",), "no layers are placed.")
+    if table.tensor_split and (len(table.tensor_split) != len(devices) or not any(table.tensor_split)):
+        raise origin.error(("placement", "tensor_split"), "this has a share for each of `devices`, and not all are 0.")
     with _at(origin, "placement", "rules"):
-        return Placement(tuple(devices), layer_devices, tuple(_rule(text, [HOST, *devices]) for text in table.rules))
+        rules = tuple(_rule(text, [HOST, *devices]) for text in table.rules)
+    return Placement(tuple(devices), layer_devices, rules, given_split=table.tensor_split)
 
 
 def _rule(text: str, devices: list[str]) -> Rule:
@@ -87,14 +102,21 @@ def _rule(text: str, devices: list[str]) -> Rule:
     return Rule(portable_pattern(pattern), _device(device, devices))
 
 
-def _settings(table: SettingsTable, cards: list[str], origin: Source) -> Settings:
-    values: dict[str, Any] = dict(table) | {"numa": NumaPolicy(**dict(table.numa))}
+def _settings(table: object, request: Request, cards: list[str], origin: Source) -> Settings:
+    values = read_table(SETTINGS, table, origin)
     for key in ("draft_device", "projector_device"):
-        with _at(origin, "settings", key):
-            values[key] = values[key] and _device(values[key], [HOST, *cards])
-    if table.context < table.n_parallel:
-        raise origin.error(("settings", "context"), "this is for all sequences together, and is too small for them.")
-    return Settings(**values)
+        if values[key]:
+            with _at(origin, key):
+                values[key] = _device(values[key], [HOST, *cards])
+    settings = Settings(**values)
+    if settings.context < settings.n_parallel:
+        raise origin.error(("context",), "this is for all sequences together, and is too small for them.")
+    if settings.reranking:
+        settings = replace(settings, embeddings=True)  # as llama-server's flag does
+    if settings.draft_tokens and not settings.spec_type and (request.mtp or request.draft):
+        # Release 0.1.0 had no key for it, and these two types alone.
+        return replace(settings, spec_type="draft-mtp" if request.mtp else "draft-simple")
+    return settings
 
 
 def _outcome(table: OutcomeTable) -> Outcome:

@@ -142,7 +142,8 @@ def _replayed(preset: Preset, launch: Launch, model: Model) -> Launch:
     names = {re.sub(r"\d", "0", tensor.name) for tensor in model.tensors}
     for rule in placement.rules:
         require_quick(rule.pattern, names)
-    placement = place(model, placement.devices, placement.layer_devices, placement.rules)
+    moved = place(model, placement.devices, placement.layer_devices, placement.rules).moved
+    placement = replace(placement, moved=moved)
     refuse_cache(model, placement, launch.settings)
     return replace(launch, placement=placement)
 

@@ -1,26 +1,25 @@
 """A preset as TOML. runtime/presets/schema.py has the keys."""
 
-import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import tomli_w
 
 from fit.hardware.rig import HOST
-from fit.launch import Launch
+from fit.llamacpp.sampling import SAMPLERS
+from fit.llamacpp.settings import SETTINGS
 from fit.memory.breakdown import DeviceMemory
+from fit.placement import Placement
 from fit.quantities import exact_size
+from fit.request_options import REQUEST_OPTIONS
 from gguf_tools.errors import InputError
 from runtime.presets.preset import FORMAT, Preset
+from runtime.presets.tables import write_table
 from runtime.rigs.rigfile import rig_to_table
 
 _HEADER = """\
 # A rigfit preset, for `rigfit run`, `serve` and `bench`. A launch uses [placement] and [settings] as they stand;
 # --replan starts again from [request]. After an edit, `rigfit preset show` says whether it still fits.
 """
-_STORED_AS = {"n_parallel": "sequences"}
-_SIZES = ("moe_cache", "margin", "cache_ram", "prompt_cache")
-_ALWAYS_SHOWN = ("goal", "cache_k", "cache_v", "batch", "ubatch", "flash_attention", "load_mode", "prompt_cache")
 
 
 def preset_bytes(preset: Preset) -> bytes:
@@ -36,10 +35,10 @@ def preset_bytes(preset: Preset) -> bytes:
             "size": exact_size(model.size),
             "fingerprint": model.fingerprint,
         },
-        "sampling": dict(preset.sampling),
-        "request": _fields(preset.request),
-        "placement": _placement(preset.launch),
-        "settings": _fields(preset.launch.settings),
+        "sampling": write_table(SAMPLERS, preset.sampling),
+        "request": write_table(REQUEST_OPTIONS, vars(preset.request)),
+        "placement": _placement(preset.launch.placement),
+        "settings": write_table(SETTINGS, vars(preset.launch.settings)),
         "rig": rig_to_table(preset.rig),
         "outcome": _outcome(preset),
     }
@@ -49,27 +48,16 @@ def preset_bytes(preset: Preset) -> bytes:
         raise InputError("A preset cannot hold a path or flag that is not UTF-8. Rename the file.") from None
 
 
-def _fields(values: Any) -> dict[str, object]:
-    """Leave out what is unset, and most of what is at its default, so that the choices stand out."""
-    table: dict[str, object] = {}
-    for field in dataclasses.fields(values):
-        value = getattr(values, field.name)
-        if value is None or (value == field.default and field.name not in _ALWAYS_SHOWN):
-            continue
-        if dataclasses.is_dataclass(value):
-            value = _fields(value)
-        table[_STORED_AS.get(field.name, field.name)] = exact_size(value) if field.name in _SIZES else value
-    return table
-
-
-def _placement(launch: Launch) -> Mapping[str, object]:
-    placement = launch.placement
-    return {
+def _placement(placement: Placement) -> Mapping[str, object]:
+    table = {
         "host_layers": placement.layer_devices.count(HOST),
-        "devices": placement.devices,
-        "layers": placement.tensor_split,
+        "devices": list(placement.devices),
+        "layers": [placement.layer_devices.count(device) for device in placement.devices],
         "rules": [f"{rule.pattern}={rule.device}" for rule in placement.rules],
     }
+    if placement.given_split:
+        table["tensor_split"] = list(placement.given_split)
+    return table
 
 
 def _outcome(preset: Preset) -> Mapping[str, object]:
@@ -90,11 +78,18 @@ def _outcome(preset: Preset) -> Mapping[str, object]:
     }
 
 
-def _device(use: DeviceMemory) -> Mapping[str, object]:
-    parts = ("free", "weights", "cache", "compute", "allowance", *["paged"] * bool(use.paged_bytes))
-    return {
-        "name": use.name,
-        "description": use.description,
-        **{part: exact_size(getattr(use, f"{part}_bytes")) for part in parts},
-        **({"other": {cost.name: exact_size(cost.size) for cost in use.extras}} if use.extras else {}),
+def _device(device: DeviceMemory) -> Mapping[str, object]:
+    table: dict[str, object] = {
+        "name": device.name,
+        "description": device.description,
+        "free": exact_size(device.free_bytes),
+        "weights": exact_size(device.weights_bytes),
+        "cache": exact_size(device.cache_bytes),
+        "compute": exact_size(device.compute_bytes),
+        "allowance": exact_size(device.allowance_bytes),
     }
+    if device.paged_bytes:
+        table["paged"] = exact_size(device.paged_bytes)
+    if device.extras:
+        table["other"] = {extra.name: exact_size(extra.size) for extra in device.extras}
+    return table

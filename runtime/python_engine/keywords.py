@@ -3,7 +3,9 @@
 import difflib
 from collections.abc import Mapping
 
+from fit.llamacpp.settings import SETTINGS
 from fit.request import Request
+from fit.request_options import REQUEST_OPTIONS
 from gguf_tools.errors import InputError
 
 _FREE_NAMES = """
@@ -12,33 +14,43 @@ _FREE_NAMES = """
     yarn_beta_slow yarn_orig_ctx
 """
 _FREE = _FREE_NAMES.split()
-_FIXED_NAMES = """
-    model_path n_batch split_mode vocab_only use_mmap use_mlock kv_overrides pooling_type attention_type embedding
-    offload_kqv flash_attn op_offload swa_full lora_base numa draft_model
-"""
-# These change what memory is used. Each has the argument of `rigfit.plan` that stands for it, if there is one.
-_PLANNED = {
-    "n_ctx": "ctx",
-    "n_ubatch": "ubatch",
-    "type_k": "cache_type",
-    "type_v": "cache_type",
+# Keywords that change what memory is used, beside those that are named as a setting's field in the engine's structs.
+# Each has the argument of `rigfit.plan` that stands for it, if there is one.
+_OTHER_PLANNED = {
+    "embedding": "embeddings",
     "logits_all": "logits_all",
     "lora_path": "loras",
-    "main_gpu": "gpus",
+    "main_gpu": "device",
     "tensor_split": "gpus",
     "n_gpu_layers": "gpus",
-} | dict.fromkeys(_FIXED_NAMES.split(), "")
+}
+_FIXED_NAMES = """
+    model_path vocab_only use_mmap use_mlock kv_overrides attention_type flash_attn lora_base numa draft_model
+"""
 
 
 def check_keywords(keywords: Mapping[str, object], request: Request) -> None:
+    """Raise InputError for a keyword that would undo the plan, or that Llama would ignore."""
+    planned = _planned_keywords()
+    as_requested = {"logits_all": request.logits_all, "embedding": request.embeddings}
     for name, value in keywords.items():
         if name == "chat_handler" and hasattr(value, "clip_model_path"):
             raise InputError("That chat_handler loads a projector, for which the plan has no room. Use `rigfit serve`.")
-        if name in _FREE or (name == "logits_all" and value == request.logits_all):
+        if name in _FREE or (name in as_requested and value == as_requested[name]):
             continue
-        if name in _PLANNED:
-            instead = f"Give {_PLANNED[name]}= to rigfit.plan instead." if _PLANNED[name] else "Leave it out."
+        if name in planned:
+            instead = f"Give {planned[name]}= to rigfit.plan instead." if planned[name] else "Leave it out."
             raise InputError(f"{name} would change the memory that the plan was fitted for. {instead}")
         close = difflib.get_close_matches(name, _FREE, 1)
         hint = f"Did you mean {close[0]}?" if close else f"These may be added to a plan: {', '.join(_FREE)}."
         raise InputError(f"Llama has no argument {name}, and would ignore it. {hint}")
+
+
+def _planned_keywords() -> dict[str, str]:
+    """Return Llama's keywords that the plan sets, each with the keyword of `rigfit.plan` for it, or with nothing."""
+    keyword_for = {option.flag: option.keyword for option in REQUEST_OPTIONS if option.flag}
+    planned = dict.fromkeys(_FIXED_NAMES.split(), "") | _OTHER_PLANNED
+    for setting in SETTINGS:
+        if param := setting.model_param or setting.context_param:
+            planned[param] = keyword_for.get(setting.option, "")
+    return planned
