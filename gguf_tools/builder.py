@@ -39,7 +39,7 @@ MIXES = {
     "Q5_K_M": Mix("Q5_K", "Q5_K", "Q6_K", "Q5_K", "Q5_K", "Q6_K"),
 }
 
-_UNQUANTIZED = (".bias", "ssm_a", "ffn_gate_inp")
+_UNQUANTIZED = (".bias", "ssm_a", "ffn_gate_inp", "_ape", "_fn")
 _LATENT_PROJECTIONS = ("attn_kv_a_mqa", "attn_k_b", "attn_v_b")
 
 
@@ -52,25 +52,32 @@ def build_files(blueprint: Blueprint, quant: str, name: str, source: str) -> Fil
     metadata: dict[str, object] = {"general.architecture": blueprint.architecture, "general.name": name}
     metadata |= {f"{blueprint.architecture}.{key}": value for key, value in blueprint.keys.items()}
     blocks = 1 + max(classify(tensor)[1] or 0 for tensor in blueprint.shapes)
-    entries, offset = [], 0
+    infos = []
+    offset = 0
     for tensor, shape in blueprint.shapes.items():
-        kind = _fitting(_type_for(tensor, shape, mix, blueprint, blocks), shape[0])
-        entries.append(
-            TensorInfo(tensor if tensor.endswith((".bias", "ssm_a")) else f"{tensor}.weight", shape, kind.id, offset)
-        )
-        offset += padded(kind.row_bytes(math.prod(shape)), DEFAULT_ALIGNMENT)
+        wanted = _type_for(tensor, shape, mix, blueprint, blocks)
+        tensor_type = _fitting(wanted, shape[0], blueprint)
+        full_name = tensor if tensor.endswith((".bias", "ssm_a")) else f"{tensor}.weight"
+        infos.append(TensorInfo(full_name, shape, tensor_type.id, offset))
+        offset += padded(tensor_type.row_bytes(math.prod(shape)), DEFAULT_ALIGNMENT)
     path = f"{name}-{quant.upper()}.gguf"
-    return Files(source, Origin.EXAMPLE, path, (ModelFile(path, Header(metadata, tuple(entries))),))
+    return Files(source, Origin.EXAMPLE, path, (ModelFile(path, Header(metadata, tuple(infos))),))
 
 
 def _type_for(name: str, shape: tuple[int, ...], mix: Mix, blueprint: Blueprint, blocks: int) -> str:
     role, block = classify(name)
     if len(shape) == 1 or name.endswith(_UNQUANTIZED) or "conv1d" in name:
         return "F32"
+    if name.endswith("tid2eid"):
+        return "I32"
+    if name == "per_layer_token_embd" and mix.rest.endswith(("_K", "_XS")):
+        return "IQ4_NL"  # as in the published quants of Qwen3.8-Flash-Next
     if role is Role.OUTPUT or (role is Role.EMBEDDING and "output" not in blueprint.shapes):
         return mix.output
     if name.endswith(_LATENT_PROJECTIONS) and type_named(mix.attention).quantized:
         return "Q8_0"
+    if name.endswith("attn_qkv") and "expert_count" not in blueprint.keys:
+        return mix.best_down if _favoured(block or 0, blocks) else mix.attention
     if role is Role.ATTENTION and not name.endswith("attn_q_a"):
         return mix.attention
     if role is not (Role.EXPERT if "expert_count" in blueprint.keys else Role.FEED_FORWARD):
@@ -86,6 +93,7 @@ def _favoured(block: int, blocks: int) -> bool:
     return not first <= block < last or (block - first) % 3 == 2
 
 
-def _fitting(name: str, row: int) -> TensorType:
-    """A row must be whole blocks, so odd widths get a type with smaller ones."""
-    return next(kind for kind in map(type_named, (name, "Q8_0", "F16")) if row % kind.block_elements == 0)
+def _fitting(name: str, row: int, blueprint: Blueprint) -> TensorType:
+    """Return the named type, or one with smaller blocks where a row is not whole blocks of it."""
+    choices = map(type_named, (name, blueprint.narrow_types.get(name, "Q8_0"), "F16"))
+    return next(choice for choice in choices if row % choice.block_elements == 0)

@@ -19,6 +19,7 @@ class Example:
     size: Size
     default: str = "Q4_K_M"
     quants: tuple[str, ...] = ("IQ2_XXS", "Q2_K", "Q3_K_M", "Q4_K_M", "Q6_K", "Q8_0")  # those that `compare` shows
+    assumed: str = ""  # what no published header confirms, as a sentence
 
 
 # fmt: off
@@ -52,9 +53,25 @@ _GEMMA_27B = Size(
     blocks=62, width=5376, feed_forward=21504, heads=32, kv_heads=16, head_size=128, vocab=262_208, context=131_072,
     window=1024, tied=True,
 )
+_QWEN38_27B = replace(
+    _QWEN35_35B, blocks=64, width=5120, feed_forward=17408, heads=24, kv_heads=4, experts=0, experts_used=0,
+    state_heads=48,
+)
+_QWEN38_FLASH = replace(
+    _QWEN35_35B, blocks=48, width=2560, heads=24, experts=512, experts_used=10, expert_width=640, state_heads=48,
+    ngram_rows=320_001_536,
+)
+_DEEPSEEK_FLASH = Size(
+    blocks=43, width=4096, heads=64, kv_heads=1, head_size=512, query_rank=1024, vocab=129_280, context=1_048_576,
+    experts=256, experts_used=6, expert_width=2048, window=128, nextn=1,
+)
+_GEMMA_31B = replace(_GEMMA_27B, blocks=60, head_size=256, vocab=262_144, context=262_144)
 # fmt: on
 
 _GIANT_QUANTS = ("IQ1_S", "IQ2_XXS", "Q2_K", "IQ3_XXS", "Q3_K_M", "Q4_K_M")
+_SIDECAR_NEXTN = (
+    "Its NextN block's shapes are assumed from llama.cpp's loader; published quants often leave it to a sidecar."
+)
 
 EXAMPLES = {
     "kimi-k2.5": Example("Kimi-K2.5", families.deepseek2, _KIMI, "Q2_K", _GIANT_QUANTS),
@@ -70,6 +87,18 @@ EXAMPLES = {
     "llama-3.3-70b": Example("Llama-3.3-70B", families.llama, _LLAMA_70B),
     "llama-3-8b": Example("Llama-3-8B", families.llama, _LLAMA_8B),
     "gemma-3-27b": Example("Gemma-3-27B", families.gemma3, _GEMMA_27B),
+    "qwen3.8-27b": Example("Qwen3.8-27B", families.qwen35, _QWEN38_27B),
+    "qwen3.6-35b": Example("Qwen3.6-35B-A3B", families.qwen35, _QWEN35_35B),
+    "qwen3.8-flash-next": Example("Qwen3.8-Flash-Next", families.qwen4exp, _QWEN38_FLASH, assumed=_SIDECAR_NEXTN),
+    "deepseek-v4-flash": Example(
+        "DeepSeek-V4-Flash",
+        families.deepseek4,
+        _DEEPSEEK_FLASH,
+        "MXFP4",  # its experts were trained in this type, so no larger quant is better
+        ("IQ1_S", "IQ2_XXS", "Q2_K", "IQ3_XXS", "Q3_K_M", "MXFP4"),
+        assumed=_SIDECAR_NEXTN,
+    ),
+    "gemma-4-31b": Example("Gemma-4-31B", families.gemma4, _GEMMA_31B),
 }
 
 
@@ -82,6 +111,12 @@ def example_quants(source: str) -> list[str]:
     """Return the sources that `compare` shows for this one: its usual quants, unless it names one."""
     example, quant = _parse(source)
     return [source] if quant else [f"{source.rstrip(':')}:{quant}" for quant in example.quants]
+
+
+def assumptions(source: str) -> str:
+    """Return what had to be assumed about this example's shapes, or nothing."""
+    example = EXAMPLES.get(source.partition(":")[2].partition(":")[0].lower())
+    return example.assumed if example else ""
 
 
 def _parse(source: str) -> tuple[Example, str]:

@@ -35,6 +35,10 @@ class Metadata(dict[str, object]):
         self.lengths: dict[str, int] = {}
 
 
+class UInt64(int):
+    """A generated value that the engine insists on reading as 64 bits, however small it is."""
+
+
 class TensorInfo(NamedTuple):
     """One row of the tensor table."""
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from gguf_tools.header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, SCALARS, STRING, Metadata, padded
+from gguf_tools.header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, SCALARS, STRING, Metadata, UInt64, padded
 from gguf_tools.model import Model
 
 _TYPE_OF = {code: kind for kind, code in SCALARS.items()}
@@ -77,12 +77,18 @@ def _encode(value: object) -> bytes:
     if isinstance(value, bool):
         code = "?"
     elif isinstance(value, int):
-        code = "i" if value < 0 else "I" if value < 2**32 else "Q"
+        code = _integer_code(value)
     elif isinstance(value, float):
         code = "f"
     else:
         return struct.pack("<I", STRING) + _text(str(value))
     return struct.pack(f"<I{code}", _TYPE_OF[code], value)
+
+
+def _integer_code(value: int) -> str:
+    if isinstance(value, UInt64) or value >= 2**32:
+        return "Q"
+    return "i" if value < 0 else "I"
 
 
 def _text(text: str) -> bytes:

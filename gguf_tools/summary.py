@@ -16,10 +16,15 @@ def parameters(model: Model) -> int:
 
 
 def active_parameters(model: Model) -> int:
-    """Counted as model cards do: with the embeddings, the chosen experts only, and no NextN blocks."""
-    skipped = {index for index, layer in enumerate(model.layers) if layer.nextn}
-    used = (tensor for tensor in model.tensors if tensor.layer not in skipped)
-    return sum(round(tensor.elements * (model.used_share if tensor.role is Role.EXPERT else 1)) for tensor in used)
+    """Counted as model cards do: the embeddings and the chosen experts, without NextN blocks or per-layer tables."""
+    nextn = {index for index, layer in enumerate(model.layers) if layer.nextn}
+    total = 0
+    for tensor in model.tensors:
+        if tensor.layer in nextn or tensor.name.startswith("per_layer_token_embd"):
+            continue
+        share = model.used_share if tensor.role is Role.EXPERT else 1
+        total += round(tensor.elements * share)
+    return total
 
 
 def bits_per_weight(model: Model) -> float:

@@ -88,9 +88,12 @@ def model_findings(model: Model) -> tuple[Finding, ...]:
     """Return what a reader of a plan must know about the model's files."""
     findings = []
     if model.origin is Origin.EXAMPLE:
+        from gguf_tools.examples import assumptions
+
         message = (
-            f"{model.source} is a header generated from published shapes: no weights, and an approximate quant mix."
-        )
+            f"{model.source} is a header generated from published shapes: no weights, and an approximate quant mix. "
+            f"{assumptions(model.source)}"
+        ).rstrip()
         findings.append(Finding(Code.EXAMPLE_MODEL, message, "Plan again with the real file before you rely on it."))
     if model.origin is Origin.REMOTE:
         message = f"Only the headers were fetched. The model's {show_size(model.size)} are not downloaded yet."
