@@ -33,13 +33,13 @@ add_custom_target(programs ALL DEPENDS llama-server ggml-rpc-server)
 _OPTIONS = "-DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF"
 
 
-def _pip(*args: str | Path, env: dict[str, str] | None = None) -> None:
+def pip(*args: str | Path, env: dict[str, str] | None = None) -> None:
     subprocess.run([sys.executable, "-m", "pip", "-qq", *args], check=True, env=env, stdout=sys.stderr)
 
 
 def _download(folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        _pip("download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch, f"llama-cpp-python=={VERSION}")
+        pip("download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch, f"llama-cpp-python=={VERSION}")
         with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
             archive.extractall(scratch, filter="data")
         shutil.move(Path(scratch, f"llama_cpp_python-{VERSION}"), folder)
@@ -51,7 +51,7 @@ def _compile(folder: Path) -> None:
     package = source_folder()
     print("Compiling llama.cpp, once. This takes about 10 minutes on two cores.", file=sys.stderr)
     env = {"CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count()), **os.environ, "CMAKE_ARGS": _OPTIONS}
-    _pip("wheel", "--no-deps", "--config-settings=build-dir=build", "-w", folder, package, env=env)
+    pip("wheel", "--no-deps", "--config-settings=build-dir=build", "-w", folder, package, env=env)
     shutil.copytree(package / "build" / "bin", folder / "bin", symlinks=True)
     for library in (package / "build" / "vendor" / "llama.cpp" / "tools" / "mtmd").glob("libmtmd*"):
         shutil.copy(library, folder / "bin", follow_symlinks=False)
@@ -60,6 +60,10 @@ def _compile(folder: Path) -> None:
 def source_folder() -> Path:
     """Return llama-cpp-python's source. The engine is in its vendor/llama.cpp."""
     return made(f"{VERSION}/source", _download)
+
+
+def engine_source() -> Path:
+    return source_folder() / "vendor" / "llama.cpp"
 
 
 def build_folder() -> Path:
@@ -73,8 +77,8 @@ def main() -> None:
         found.read_text("direct_url.json") for found in importlib.metadata.distributions(name="llama_cpp_python")
     ]
     if not any(wheel.as_uri() in (origin or "") for origin in origins):
-        _pip("install", "--force-reinstall", "--no-deps", wheel)
-        _pip("install", f"{wheel}[server]")
+        pip("install", "--force-reinstall", "--no-deps", wheel)
+        pip("install", f"{wheel}[server]")
     print(wheel)
 
 

@@ -1,5 +1,6 @@
 """Where built and downloaded things for development are kept: outside the checkout, shared between runs."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Callable
@@ -8,6 +9,11 @@ from pathlib import Path
 from filelock import FileLock
 
 CACHE = Path(os.environ.get("RIGFIT_DEV_CACHE") or Path.home() / ".cache" / "rigfit-dev").expanduser().resolve()
+
+
+def edition(*sources: Path) -> str:
+    """Return a name for what is made from these files, so that a change to one makes it again."""
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]
 
 
 def made(name: str, make: Callable[[Path], None]) -> Path:
