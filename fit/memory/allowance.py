@@ -1,67 +1,159 @@
-"""What each GPU needs beyond the engine's count: kernels, CUDA graphs, cuBLAS, the scratch pool and fusion."""
+"""What each GPU needs beyond the engine's count, cause by cause. docs/memory.md says how each is known."""
 
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from fit.hardware.rig import Family, Gpu
+from fit.hardware.rig import Backend, Family, Gpu
 from fit.job import Job
 from fit.launch import Settings
+from fit.llamacpp.draft import SpecType, drafter_of
+from fit.memory.compute_bound import compute_bytes
+from fit.memory.kernels import Kernels, kernels_of
 from fit.memory.roles import DeviceRoles
+from fit.memory.scratch import companion_pool_bytes, converted_cache_bytes, pool_bytes, projector_pool_bytes
 from fit.memory.widths import widths
 from fit.units import F32, MIB, round_up
-from gguf_tools.model import Model, Role
+from gguf_tools.model import Model
 
-# Measured beyond the count, with the idle context taken off: 143 MiB on P100s at ubatch 256 and 254 MiB on an
-# RTX 4090 (llama.cpp's tools/fit-params/README.md); 543 to 578 MiB on P40s at ubatch 512, most of it scratch
-# (llama.cpp discussion 19248). A compute buffer was also seen to grow by 56 MiB while running.
-_KERNELS = 320 * MIB
-# One desktop's use of its card moved between 490 MiB and 1.2 GB.
-_DISPLAY = 768 * MIB
-# Virtual cards size as CUDA does. Other backends, and other builds than the one that counts, may differ.
-_OTHER_BACKEND = 256 * MIB
-_CONVERSION_PIECE = 512 * MIB  # ggml-cuda.cu, ggml_cuda_mul_mat_cublas
-# Without tensor cores attention runs the tile kernel, which keeps several partial results in the pool
-# (fattn-common.cuh, launch_fattn). Three fits the P40 run above.
-_TILE_PARTIALS = 3
-_PASCAL = (Family.PASCAL, Family.PASCAL_FP16)
-# These have no integer kernels for large batches, so cuBLAS gets a converted copy of the weights (mmq.cu).
-_DEQUANTIZING = (Family.PASCAL_FP16, Family.VOLTA, Family.AMD, Family.OTHER)
+# Published logs of P100s and P40s leave 30 to 76 MiB beyond all that the engine allocates. This doubles that.
+_CUDA_DRIVER = 144 * MIB
+# Inferred, for cards from Volta on. An RTX 4090 took 254 MiB beyond the count, with its pool and its CUDA graphs
+# (llama.cpp's tools/fit-params/README.md).
+_CUDA_GRAPHS = 64 * MIB
+# Inferred. rocBLAS and oneMKL load their kernels at the first large product, after free memory was read.
+_OTHER_DRIVERS = {Backend.ROCM: 448 * MIB, Backend.SYCL: 448 * MIB}
+_ANY_OTHER_DRIVER = 256 * MIB
+_DISPLAY = 768 * MIB  # one desktop's use of its card moved between 490 MiB and 1.2 GB
+
+# For each context (common.cuh, cublas_handle).
+_WORKSPACE = 4 * MIB
+_WORKSPACE_FROM_HOPPER = 32 * MIB
+_WHOLE_PAGES = 10 * MIB  # the driver rounds each buffer, and the pool, up to 2 MiB
+
+# Inferred: 8 bytes for each 4 KiB page, on every card. That explains 480 of the 543 MiB that eight P40s each lost
+# beside 239 GiB of pinned weights (llama.cpp discussion 19248).
+_PINNED_BYTES_PER_TABLE_BYTE = 512
+
+_REGROWN_ROWS = 2  # measured on null CUDA (scripts/bench_loads.py), in rows of the model's width
+_MOST_REGROWTH = 160 * MIB
+
+# Another build needs another compute buffer: build 7880 takes 4089 MiB on Kimi's first P40, and the pinned one 2798.
+_OTHER_BUILD_SHARE = 0.5
+_OTHER_BUILD_OR_BACKEND = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """Bytes on one card, by cause."""
+
+    driver: int  # its kernels and graphs, and a desktop that may grow
+    scratch: int  # each context's pool and cuBLAS workspace
+    page_tables: int  # for pinned RAM
+    real_load: int  # how much larger the compute buffer gets than a dry run says
+    other_engine: int  # for a build or backend that did not count for itself
+
+    @property
+    def total(self) -> int:
+        return round_up(self.driver + self.scratch + self.page_tables + self.real_load + self.other_engine, MIB)
 
 
 def own_allowance(
     job: Job, settings: Settings, gpu: Gpu, roles: DeviceRoles, pinned_bytes: int, fusion: int | None = None
 ) -> int:
-    """`fusion` is what the engine counted for this card's fused kernels, if it was asked."""
-    differs = not gpu.name.startswith("CUDA") or job.engine.is_older
-    size = _KERNELS + _scratch(job.model, settings, gpu.card.family) + _DISPLAY * gpu.display + _OTHER_BACKEND * differs
-    return round_up(size + (_usual_fusion(job.model, settings) if fusion is None else fusion), MIB)
+    """Return the bytes to keep clear on a card. `fusion` is its entry in `Counts.fusion`, if it has one."""
+    return allowance_by_cause(job, settings, gpu, roles, pinned_bytes, fusion).total
 
 
-def _usual_fusion(model: Model, settings: Settings) -> int:
-    """The kernel that weights and sums the experts' results cannot overwrite them (runtime/engine/dryrun/fusion.py)."""
-    return max(1, model.experts_used) * model.embedding_length * settings.ubatch_tokens * F32
+def allowance_by_cause(
+    job: Job, settings: Settings, gpu: Gpu, roles: DeviceRoles, pinned_bytes: int, fusion: int | None = None
+) -> Allowance:
+    return Allowance(
+        driver=_driver(gpu) + (_DISPLAY if gpu.display else 0),
+        scratch=_scratch(job, settings, gpu, roles),
+        page_tables=0 if gpu.remote else pinned_bytes // _PINNED_BYTES_PER_TABLE_BYTE,
+        real_load=_real_load(job, settings, roles, fusion),
+        other_engine=_other_engine(job, settings, gpu, roles),
+    )
 
 
-def _scratch(model: Model, settings: Settings, family: Family) -> int:
-    attention = max((layer.heads * layer.value_size for layer in model.layers), default=0)
-    row = widths(model).matrix_side + attention * (_TILE_PARTIALS if family in _PASCAL else 1)
-    return row * settings.ubatch_tokens * F32 + _converted_weights(model, family)
+def _driver(gpu: Gpu) -> int:
+    if gpu.backend is not Backend.CUDA:
+        return _OTHER_DRIVERS.get(gpu.backend, _ANY_OTHER_DRIVER)
+    if gpu.card.family in (Family.PASCAL, Family.PASCAL_FP16):
+        return _CUDA_DRIVER
+    return _CUDA_DRIVER + _CUDA_GRAPHS
 
 
-@lru_cache(maxsize=128)
-def _converted_weights(model: Model, family: Family) -> int:
-    """Return the largest copy of a matrix that this kind of card makes for cuBLAS."""
-    element_bytes = 4 if family is Family.PASCAL else 2  # 6.1 computes in F32
-    largest = 0
-    for tensor in model.tensors:
-        if tensor.layer is None or len(tensor.shape) < 2:
-            continue
-        size = tensor.shape[0] * tensor.shape[1] * element_bytes  # experts are converted one at a time
-        if tensor.type.name == "IQ1_M" or (
-            tensor.type.quantized and family in _DEQUANTIZING and tensor.role is not Role.EXPERT
-        ):
-            largest = max(largest, size)
-        elif tensor.type.name == "BF16" and family in (*_DEQUANTIZING, Family.PASCAL, Family.TURING):
-            largest = max(largest, min(size * 4 // element_bytes, _CONVERSION_PIECE))
-        elif tensor.type.name == "F16" and family is Family.PASCAL:
-            largest = max(largest, min(size, _CONVERSION_PIECE))
-    return largest
+def _scratch(job: Job, settings: Settings, gpu: Gpu, roles: DeviceRoles) -> int:
+    """The model, a drafter and a projector each have a context, and so a pool, of their own."""
+    kernels = kernels_of(gpu.card, gpu.backend, older_build=job.engine.is_older)
+    pools = [_main_pool(job, settings, roles, kernels)]
+    if drafting := _draft_roles(job, settings, gpu, roles):
+        pools.append(pool_bytes(job.draft or job.model, settings, drafting, kernels, _draft_outputs(settings)))
+    if job.projector and settings.projector_device in (gpu.name, None):
+        pools.append(projector_pool_bytes(job.projector, kernels))
+    workspace = _WORKSPACE_FROM_HOPPER if gpu.card.family in (Family.HOPPER, Family.BLACKWELL) else _WORKSPACE
+    return sum(pools) + len(pools) * (workspace + _WHOLE_PAGES)
+
+
+def _main_pool(job: Job, settings: Settings, roles: DeviceRoles, kernels: Kernels) -> int:
+    outputs = settings.n_parallel * (1 + settings.draft_tokens)  # every user's draft is verified in one batch
+    if job.request.logits_all or settings.embeddings:
+        outputs = settings.ubatch_tokens
+    pool = pool_bytes(job.model, settings, roles, kernels, min(outputs, settings.ubatch_tokens))
+    for adapter in job.adapters:
+        pool = max(pool, companion_pool_bytes(adapter, settings.ubatch_tokens, kernels))
+    if job.engine.counts_itself and job.engine.is_older:  # newer builds have this copy in the compute buffer
+        pool += converted_cache_bytes(settings, roles.blocks)
+    return pool
+
+
+def _draft_roles(job: Job, settings: Settings, gpu: Gpu, roles: DeviceRoles) -> DeviceRoles | None:
+    """Return what a card does for the drafter, or None if it does nothing."""
+    if job.draft:
+        if settings.draft_device not in (gpu.name, None):
+            return None
+        return _every_role(job.draft)
+    if drafter_of(settings) is not SpecType.MTP:
+        return None
+    # NextN blocks come last, so they are beside the output. Their experts may be on any card, or staged from RAM.
+    nextn = frozenset(layer for layer in roles.blocks if layer.nextn)
+    if roles.outputs or nextn:
+        return replace(_every_role(job.model), blocks=nextn or roles.blocks)
+    return DeviceRoles(feed_forward=roles.feed_forward) if job.model.expert_count and not roles.pipelined else None
+
+
+@lru_cache(maxsize=32)
+def _every_role(model: Model) -> DeviceRoles:
+    widest = max(widths(model).feed_forward.values(), default=0)
+    return DeviceRoles(frozenset(model.layers), widest, outputs=True)
+
+
+def _draft_outputs(settings: Settings) -> int:
+    if drafter_of(settings) is SpecType.DFLASH:  # it drafts a whole block in one pass
+        return settings.n_parallel * (1 + settings.draft_tokens)
+    return settings.n_parallel
+
+
+def _real_load(job: Job, settings: Settings, roles: DeviceRoles, fusion: int | None) -> int:
+    """A dry run forgets which card each block's norms are pinned to, and so lays the buffer out in another way
+    (ggml_backend_sched_reserve_size). Later batches of odd sizes are laid out anew, and the buffer may grow again.
+    """
+    row = job.model.embedding_length * settings.ubatch_tokens * F32
+    regrowth = min(_REGROWN_ROWS * row, _MOST_REGROWTH)
+    if fusion is not None:  # virtual cards have reserved as a real load does, with fused kernels
+        return fusion + regrowth
+    if job.engine.counts_itself:  # its count has the fused kernels in it
+        return regrowth + (row if len(job.rig.gpus) > 1 else 0)
+    # The kernel that weights and sums the experts' results cannot overwrite them (runtime/engine/dryrun/fusion.py).
+    summed_rows = max(1, job.model.experts_used) if roles.blocks or roles.feed_forward else 0
+    return regrowth + summed_rows * row
+
+
+def _other_engine(job: Job, settings: Settings, gpu: Gpu, roles: DeviceRoles) -> int:
+    if job.engine.differs_from_counter:
+        compute = compute_bytes(job.model, settings, job.outputs(settings), roles)
+        return _OTHER_BUILD_OR_BACKEND + int(_OTHER_BUILD_SHARE * compute)
+    if gpu.backend is not Backend.CUDA and not job.engine.counts_itself:  # virtual cards size as CUDA does
+        return _OTHER_BUILD_OR_BACKEND
+    return 0
