@@ -9,6 +9,7 @@ from fit.hardware.rpc import worker_commands
 from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.engine import MANAGED_MEMORY
+from fit.llamacpp.settings import variables_for
 from fit.llamacpp.write_args import server_argv
 from fit.memory.breakdown import DeviceMemory
 from fit.plan_json import FORMAT, device_json, model_json, rules_json, speed_json
@@ -69,9 +70,7 @@ class Plan:
     def env(self) -> dict[str, str]:
         """The variables that the launch sets."""
         variables = {name: value for name, value in self.job.rig.env if name not in self.unset}
-        if (least_batch := self.launch.settings.op_offload_min_batch) is not None:
-            variables["GGML_OP_OFFLOAD_MIN_BATCH"] = str(least_batch)
-        return variables
+        return variables | variables_for(self.launch.settings)
 
     @property
     def unset(self) -> list[str]:

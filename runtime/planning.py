@@ -1,9 +1,10 @@
 """Planning against the real world: the files, the engine's dry run, and this machine's state."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fit.codes import Code
-from fit.costing import assess
+from fit.costing import MemoryCounter, assess
 from fit.findings import Finding
 from fit.hardware.rig import Rig
 from fit.job import Job
@@ -13,11 +14,13 @@ from fit.plan import Plan
 from fit.planner import make_plan
 from fit.request import Request
 from gguf_tools.model import Model
-from runtime.engine.bindings import find_bindings
-from runtime.engine.dryrun.client import DryRunner
+from runtime.engine.counter import ChosenCounter, counter_for, failed_counter
+from runtime.engine.findings import count_findings
 from runtime.engine.install import build_findings
 from runtime.models.opening import model_findings, open_model
 from runtime.rigs.numa import numa_findings
+
+_DISPROVED_BY_A_COUNT = (Code.UNKNOWN_TENSOR_TYPE, Code.PAST_ENGINE_LIMIT)
 
 
 def prepare_job(source: str | Model, rig: Rig, request: Request, engine: Engine) -> Job:
@@ -43,16 +46,36 @@ def with_cores(rig: Rig, threads: int | None) -> Rig:
 
 
 def plan_job(job: Job, *, remedies: bool = True) -> Plan:
-    with DryRunner(find_bindings()) as counter:
-        return _with_local_findings(make_plan(job, counter, remedies=remedies))
+    """Return the best plan for the job, counted by the engine that will run it where that can be asked."""
+    return _counted(job, lambda job, counter: make_plan(job, counter, remedies=remedies))
 
 
 def assess_launch(job: Job, launch: Launch, depth: int | None = None) -> Plan:
-    with DryRunner(find_bindings()) as counter:
-        return _with_local_findings(assess(job, launch, counter, depth))
+    """Return what a given launch costs, counted in the same way."""
+    return _counted(job, lambda job, counter: assess(job, launch, counter, depth))
 
 
-def _with_local_findings(plan: Plan) -> Plan:
+def _counted(job: Job, make: Callable[[Job, MemoryCounter], Plan]) -> Plan:
+    with counter_for(job) as counter:
+        plan = make(_for_counter(job, counter), counter)
+    if counter.name == "llama-server" and counter.problem and not plan.verified:
+        # The estimate took the place of the build's own count, so the build needs more room after all.
+        counter = failed_counter(counter.problem)
+        plan = make(_for_counter(job, counter), counter)
+    verified = plan.verified and not plan.job.engine.differs_from_counter
+    plan = replace(plan, verified=verified, counted_by=counter.name if plan.verified else None)
+    return replace(plan, findings=(*plan.findings, *_local_findings(plan, counter)))
+
+
+def _for_counter(job: Job, counter: ChosenCounter) -> Job:
+    return replace(job, engine=replace(job.engine, counts_itself=counter.name == "llama-server"))
+
+
+def _local_findings(plan: Plan, counter: ChosenCounter) -> Iterator[Finding]:
     job, launch = plan.job, plan.launch
-    local = (*model_findings(job.model), *build_findings(job, launch), *numa_findings(job, launch))
-    return replace(plan, findings=(*plan.findings, *local))
+    yield from count_findings(plan, counter.estimated_parts)
+    for finding in model_findings(job.model):
+        if not (job.engine.counts_itself and finding.code in _DISPROVED_BY_A_COUNT):
+            yield finding
+    yield from build_findings(job, launch)
+    yield from numa_findings(job, launch)

@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-# Under `-sm tensor` a count has this one row for all cards: unsplit weights and cache, and the compute of each card.
-POOLED = "Meta()"
-
 
 @dataclass(frozen=True)
 class Breakdown:

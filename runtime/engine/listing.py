@@ -43,9 +43,14 @@ class Listing:
         return [int(number) for number in re.findall(r"\d+", self.backends.get("CUDA", {}).get("ARCHS", ""))]
 
 
-def _environment() -> dict[str, str]:
+_latest: dict[tuple[Path, frozenset[tuple[str, str]]], Listing] = {}
+
+
+def _environment(variables: Mapping[str, str] | None = None) -> dict[str, str]:
     # With managed memory on, a discrete card reports the host's free RAM as its own (ggml-cuda.cu).
-    return {name: value for name, value in os.environ.items() if name != MANAGED_MEMORY}
+    environment = {**os.environ, **(variables or {})}
+    environment.pop(MANAGED_MEMORY, None)
+    return environment
 
 
 def engine_listing() -> Listing | None:
@@ -75,12 +80,22 @@ def read_device_list(text: str, program: str) -> Listing:
     return Listing(program, devices)
 
 
-def server_listing(server: Path) -> Listing:
+def server_listing(server: Path, variables: Mapping[str, str] | None = None) -> Listing:
     """Return the devices that it sees now. A fork or a broken program has a `problem`, and is not asked."""
+    environment = _environment(variables)
+    listing = _latest[server, frozenset(environment.items())] = _ask_for_devices(server, environment)
+    return listing
+
+
+def known_listing(server: Path, variables: Mapping[str, str]) -> Listing:
+    """Return its latest listing under these variables, whose free memory may be stale: each one starts every card."""
+    return _latest.get((server, frozenset(_environment(variables).items()))) or server_listing(server, variables)
+
+
+def _ask_for_devices(server: Path, environment: Mapping[str, str]) -> Listing:
     engine = read_engine(server)
     if not engine.can_run:
         return Listing(str(server), problem=engine.problem or f"it is {engine.fork}, which has no --list-devices")
-    environment = _environment()
     try:
         answer = ask_server(server, ["--list-devices"], environment, TIMEOUT_S)
     except ProgramError as error:

@@ -1,0 +1,111 @@
+"""What a llama-server logs in the first step of `--fit`: a dry run of its flags as given (common/fit.cpp)."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fit.hardware.rig import HOST
+from fit.memory.breakdown import Breakdown
+from fit.units import MIB
+
+_TABLE_HEAD = "| memory breakdown [MiB]"
+# "|   - CUDA0 (P40) | 24297 = 24297 + (7884 = 2715 + 1080 + 4088) + 0 |", or "|   - Host | 351 = 259 + 0 + 92 |"
+_TABLE_ROW = re.compile(r"\| +- (\S+) .*?(\(| ) *(\d+) = +(\d+) \+ +(\d+) \+ +(\d+)\b")
+_PROJECTOR = re.compile(r"\[mtmd\] adding ([\d.]+) MiB to fit_params_target for device (\S+)")
+_ATTENTION_REFUSED = re.compile(r"Flash Attention (was auto|not supported), set to disabled")
+_FIT_STARTED = "fitting params to device memory"
+_FIT_ENDED = re.compile(r"fitting params to free memory took|(failed|trying) to fit params to free device memory")
+_MODEL_OPENED = "loaded meta data with"
+_LOADING = re.compile(rf"{_MODEL_OPENED}|loading model tensors")
+_REFUSAL = re.compile(r"(?:error loading model[\w ]*: )+(.*)|failed to initialize the context: (.*)")
+_CONTEXT_REFUSAL = re.compile(r"llama_init_from_model: (?!enabling|model default)(.*)")
+_BAD_FLAG = re.compile(r"error(: invalid argument| while handling argument).*")
+_ASSERTION = re.compile(r"[\w.-]+\.(?:c|cpp|cu|cuh|h|m):\d+: .*")  # ggml_abort
+_LONGEST_REASON = 200
+
+Rows = dict[str, Breakdown]
+
+
+class UnknownOutputError(ValueError):
+    """The log is not that of any build that rigfit knows."""
+
+
+@dataclass
+class FitLog:
+    """Give it the log line by line, until it is `finished`. The server must then be stopped, or it loads the model."""
+
+    devices: Mapping[str, str]  # the rig's name for each name that a row may have
+    tables_wanted: int = 1  # a second one is the draft's
+    tables: list[Rows] = field(default_factory=list)
+    projector: Rows = field(default_factory=dict)
+    refused_attention: bool = False
+    models_opened: int = 0
+    refusal: str = ""  # why the engine would not make the model or its context
+    fault: str = ""  # a flag that it does not take, or an assertion that failed
+    last_line: str = ""
+    finished: bool = False
+    _fitting: bool = False
+    _table: Rows | None = None
+
+    def read(self, line: str) -> None:
+        if self._table is not None and self._read_row(line, self._table):
+            return
+        self.end_table()
+        if len(self.tables) == self.tables_wanted or _FIT_ENDED.search(line):
+            self.finished = True
+        elif _TABLE_HEAD in line:
+            self._table = {}
+        elif _FIT_STARTED in line:
+            self._fitting = True
+        elif not self._fitting and _LOADING.search(line):
+            raise UnknownOutputError("it began to load the model without counting it")
+        else:
+            self._read_remark(line)
+
+    def end_table(self) -> None:
+        """Keep the table that was being read, if it got as far as the host's row."""
+        if self._table is not None and HOST in self._table:
+            self.tables.append(self._table)
+        self._table = None
+
+    def _read_row(self, line: str, table: Rows) -> bool:
+        row = _TABLE_ROW.search(line)
+        if row is None:
+            return False
+        name, is_device = row[1], row[2] == "("
+        if is_device and name not in self.devices:
+            raise UnknownOutputError(f"it counted {name}, which is not in the plan")
+        device = self.devices.get(name, HOST)  # any other buffer, such as CPU_REPACK, is in RAM
+        total, weights, cache, compute = map(int, row.groups()[2:])
+        table[device] = table.get(device, Breakdown()) + _rounded_up(total, weights, cache, compute)
+        return True
+
+    def _read_remark(self, line: str) -> None:
+        if "- kv " in line or not line.strip():  # a model's metadata may say anything
+            return
+        self.last_line = line.strip()[:_LONGEST_REASON]
+        if _MODEL_OPENED in line:
+            self.models_opened += 1
+        elif projector := _PROJECTOR.search(line):
+            size = math.ceil((float(projector[1]) + 0.005) * MIB)
+            self.projector[self.devices.get(projector[2], HOST)] = Breakdown(size)
+        elif _ATTENTION_REFUSED.search(line) and not self.tables:
+            self.refused_attention = True
+        elif refusal := _REFUSAL.search(line) or _CONTEXT_REFUSAL.search(line):
+            self.refusal = self.refusal or refusal[refusal.lastindex or 0][:_LONGEST_REASON]
+        elif fault := _BAD_FLAG.search(line) or _ASSERTION.search(line):
+            self.fault = self.fault or fault[0][:_LONGEST_REASON]
+
+
+def _rounded_up(total: int, weights: int, cache: int, compute: int) -> Breakdown:
+    """Return a row in bytes, never under its true total. The table rounds each figure down to whole MiB."""
+    missing = total + 1 - (weights + cache + compute)
+    if missing not in (1, 2, 3):
+        raise UnknownOutputError("its table of memory does not add up")
+    weights += 1
+    if missing >= 2:
+        compute += 1
+    if missing == 3:
+        cache += 1
+    return Breakdown(weights * MIB, cache * MIB, compute * MIB)

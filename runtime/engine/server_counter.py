@@ -1,0 +1,231 @@
+"""Has a llama-server count a launch on its own cards, with the dry run that begins its `--fit`.
+
+The server would go on to a real load. So it is given a model without weights where one can be made, that file is
+spoilt as soon as the dry run has read it, and the server is killed when it has printed its count.
+"""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from fit.hardware.rig import HOST
+from fit.job import Job
+from fit.launch import Launch, NumaPolicy, Settings
+from fit.llamacpp.draft import SpecType, draft_launch, drafter_of
+from fit.llamacpp.engine import MANAGED_MEMORY
+from fit.llamacpp.settings import variables_for
+from fit.llamacpp.tensor_split import META, as_one_device, is_tensor_split
+from fit.llamacpp.write_args import server_argv
+from fit.memory.breakdown import Breakdown, Counts, EngineAbortError, NoCountError
+from fit.memory.estimate import estimate
+from gguf_tools.errors import InputError
+from gguf_tools.header import MAGIC
+from gguf_tools.model import Model, Origin
+from gguf_tools.skeleton import write_skeleton
+from runtime.engine.fit_log import FitLog, UnknownOutputError
+from runtime.engine.llama_server import without_settings
+from runtime.engine.process import Program, ProgramError
+
+TIMEOUT_S = 20.0  # the dry run itself takes under a second
+_TIMEOUT_PER_CARD_S = 5.0  # for starting CUDA without persistence mode
+_PROBE_FLAGS = ("--fit", "on", "--verbose", "--host", "127.0.0.1", "--port", "0")
+_PLAIN_CACHES = ("f32", "f16", "bf16")
+
+_Rows = Mapping[str, Breakdown]
+
+
+class ServerCounter:
+    """Callable as the planner's counter, for jobs whose engine can count. Use it in a `with` block."""
+
+    def __init__(self, timeout_s: float = TIMEOUT_S) -> None:
+        self.estimated_parts: set[str] = set()  # "draft" or "projector", if the build could not count one
+        self._timeout_s = timeout_s
+        self._stack = contextlib.ExitStack()
+        self._skeletons: dict[Model, Model] = {}
+        self._logs: dict[tuple[object, ...], FitLog] = {}
+        self._needs_real_files = False
+        self._failure: NoCountError | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def __call__(self, job: Job, launch: Launch) -> Counts:
+        if not is_tensor_split(launch):
+            return self._count(job, launch)
+        # `--fit` refuses tensor split. One card of any size takes the same buffers as all of them together.
+        counts = self._count(job, as_one_device(launch))
+        first = launch.placement.devices[0]
+        draft = counts.draft if job.draft and launch.settings.draft_device else _pooled(counts.draft, first)
+        return replace(counts, main=_pooled(counts.main, first), draft=draft)
+
+    def _count(self, job: Job, launch: Launch) -> Counts:
+        log = self._log(job, _asking_for_attention(launch))
+        refused_attention = log.refused_attention
+        if refused_attention and launch.settings.flash_attention:
+            log = self._log(job, launch)
+        if job.projector and not log.projector:
+            self.estimated_parts.add("projector")
+        draft = self._draft(job, launch, log)
+        return Counts(log.tables[0], draft, log.projector, verified=True, refused_attention=refused_attention)
+
+    def _draft(self, job: Job, launch: Launch, log: FitLog) -> _Rows:
+        if not _drafts(job, launch.settings):
+            return {}
+        if len(log.tables) > 1 and job.draft:
+            return log.tables[1]
+        if len(log.tables) > 1:  # MTP shares the model's weights
+            return {name: replace(row, weights=0) for name, row in log.tables[1].items()}
+        if job.draft and drafter_of(launch.settings) in (SpecType.SIMPLE, None):
+            return self._draft_alone(job, job.draft, launch)
+        self.estimated_parts.add("draft")
+        return estimate(job, launch).draft
+
+    def _draft_alone(self, job: Job, draft: Model, launch: Launch) -> _Rows:
+        """Older builds leave the draft model out of their dry run, so it is counted as a model of its own."""
+        alone = Job(draft, job.rig, engine=job.engine)
+        drafting = draft_launch(job, launch)
+        settings = replace(drafting.settings, draft_device=None, projector_device=None)
+        contexts = 1
+        if job.engine.drafts_per_slot:  # server-context.cpp, load_model, in build 7880
+            contexts = settings.n_parallel
+            settings = replace(settings, context=settings.n_ctx_seq, batch=settings.n_ctx_seq, n_parallel=1)
+        rows = self._log(alone, replace(drafting, settings=settings)).tables[0]
+        return {
+            name: Breakdown(row.weights, row.cache * contexts, row.compute * contexts) for name, row in rows.items()
+        }
+
+    def _log(self, job: Job, launch: Launch) -> FitLog:
+        """Return the log of a dry run that has at least the model's table."""
+        if self._failure:  # one that hung is not waited for twice
+            raise self._failure
+        launch = _without_side_effects(launch)
+        key = (job.model, job.draft, job.projector, job.rig.env, launch)
+        if key not in self._logs:
+            try:
+                self._logs[key] = self._dry_run(job, launch)
+            except (ProgramError, UnknownOutputError, OSError) as error:
+                self._failure = NoCountError(f"{job.engine.program} did not count them: {error}")
+                raise self._failure from None
+        log = self._logs[key]
+        if log.tables:
+            return log
+        if log.refusal and not self._needs_real_files and _on_disk(job.model):
+            # A few architectures cannot do without their tokenizer, and a container cannot see the temporary folder.
+            self._needs_real_files = True
+            del self._logs[key]
+            return self._log(job, launch)
+        raise _no_table(job, log)
+
+    def _dry_run(self, job: Job, launch: Launch) -> FitLog:
+        given = replace(
+            job,
+            model=self._stand_in(job.model),
+            draft=job.draft and self._stand_in(job.draft),
+            projector=job.projector and self._stand_in(job.projector),
+            adapters=(),  # they are loaded after the dry run, and the memory model adds them
+        )
+        drafts = _drafts(job, launch.settings)
+        log = FitLog(_row_names(job), tables_wanted=2 if drafts else 1)
+        reads_of_model = 2 if drafts and job.draft is None else 1
+        command = [*job.engine.command, *server_argv(given, launch), *_PROBE_FLAGS]
+        timeout_s = self._timeout_s + _TIMEOUT_PER_CARD_S * max(0, len(job.rig.gpus) - 1)
+        with contextlib.ExitStack() as spoiling, Program(command, _environment(job, launch), timeout_s) as server:
+            can_spoil = given.model is not job.model
+            for line in server.lines():
+                log.read(line)
+                if log.finished:
+                    break
+                if can_spoil and log.models_opened == reads_of_model:
+                    spoiling.enter_context(_spoilt(Path(given.model.path)))
+                    can_spoil = False
+        log.end_table()
+        if log.tables and (missing := set(launch.placement.devices) - log.tables[0].keys()):
+            raise UnknownOutputError(f"its count leaves out {min(missing)}")
+        return log
+
+    def _stand_in(self, model: Model) -> Model:
+        """Return the model at the path of a sparse copy of its header, or itself if that cannot serve."""
+        if self._needs_real_files and _on_disk(model):
+            return model
+        if model not in self._skeletons:
+            try:
+                temporary = tempfile.TemporaryDirectory(prefix="rigfit-", ignore_cleanup_errors=True)
+                path = write_skeleton(model, Path(self._stack.enter_context(temporary)))
+                self._skeletons[model] = replace(model, path=str(path))
+            except OSError:
+                if not _on_disk(model):
+                    raise
+                self._skeletons[model] = model
+        return self._skeletons[model]
+
+
+@contextlib.contextmanager
+def _spoilt(skeleton: Path) -> Iterator[None]:
+    """Make the file no GGUF for a while. Windows would not let it be moved while it is open."""
+    with skeleton.open("r+b", buffering=0) as file:
+        file.write(bytes(len(MAGIC)))
+        try:
+            yield
+        finally:
+            file.seek(0)
+            file.write(MAGIC)
+
+
+def _drafts(job: Job, settings: Settings) -> bool:
+    return job.draft is not None or job.request.mtp or drafter_of(settings) is not None
+
+
+def _asking_for_attention(launch: Launch) -> Launch:
+    """Return the launch with `-fa auto`, where that only adds a line on whether the cards have flash attention."""
+    settings = launch.settings
+    plain = settings.cache_k == settings.cache_v and settings.cache_k in _PLAIN_CACHES
+    if settings.flash_attention and plain and settings.offload_cache and not settings.draft_tokens:
+        return replace(launch, settings=replace(settings, flash_attention=None))
+    return launch
+
+
+def _without_side_effects(launch: Launch) -> Launch:
+    """Return the launch without what has no bearing on the count. The user's own flags could open ports and files."""
+    settings = replace(launch.settings, load_mode="mmap", numa=NumaPolicy(), prompt_cache=0, checkpoints=0)
+    return Launch(launch.placement, replace(settings, threads=1, batch_threads=1))
+
+
+def _environment(job: Job, launch: Launch) -> dict[str, str]:
+    environment = without_settings(os.environ) | dict(job.rig.env) | variables_for(launch.settings)
+    environment.pop(MANAGED_MEMORY, None)
+    # Without the first, a failed assertion starts a debugger. The second closes the port to others on this machine.
+    return environment | {"GGML_NO_BACKTRACE": "1", "LLAMA_API_KEY": secrets.token_hex()}
+
+
+def _row_names(job: Job) -> dict[str, str]:
+    names = {gpu.buffer_name: gpu.name for gpu in job.rig.gpus}
+    return names | {gpu.name: gpu.name for gpu in job.rig.gpus} | {HOST: HOST}
+
+
+def _pooled(rows: _Rows, first: str) -> _Rows:
+    return {META if name == first else name: row for name, row in rows.items()}
+
+
+def _on_disk(model: Model) -> bool:
+    return model.origin is Origin.LOCAL and not any(shard.missing for shard in model.shards)
+
+
+def _no_table(job: Job, log: FitLog) -> Exception:
+    """Return why there is no count. What a build refuses in a dry run it refuses in a real one, so that is no plan."""
+    program = job.engine.program
+    if log.fault:
+        return EngineAbortError(f"{program} stopped during its dry run ({log.fault})")
+    if not log.refusal:
+        return NoCountError(f"{program} printed no count ({log.last_line or 'nor anything else'})")
+    if "failed to load model from" in log.refusal or "alloc" in log.refusal:  # the fault is not the model's
+        return NoCountError(f"{program} did not count them: {log.refusal}")
+    remedy = "Change what it names, or update llama.cpp. --no-verify gives an estimate."
+    return InputError(f"{program} refuses this model or these settings: {log.refusal}. {remedy}")
