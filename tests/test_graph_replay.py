@@ -1,4 +1,4 @@
-"""The outline of the graph gives the compute buffers that the engine counts."""
+"""The replay of the graph gives the compute buffers that the engine counts."""
 
 import random
 from dataclasses import replace
@@ -35,7 +35,7 @@ def random_launch(model, chance):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_outline_agrees_with_the_count(counter, name):
+def test_the_replay_agrees_with_the_count(counter, name):
     job, chance = Job(MODELS[name], RIG, Request(margin=0)), random.Random(name)
     for _ in range(3):
         launch = random_launch(job.model, chance)
@@ -43,20 +43,20 @@ def test_the_outline_agrees_with_the_count(counter, name):
         assert replayed_buffers(job, launch) == pytest.approx({card: counts[card].compute for card in CARDS}, abs=MIB)
 
 
-def test_every_outlined_architecture_is_held_against_the_count():
+def test_every_replayed_architecture_is_held_against_the_count():
     assert {model.architecture for model in MODELS.values()} == REPLAYED
 
 
-def test_a_graph_that_is_not_outlined_is_left_to_the_formula():
+def test_a_graph_that_is_not_replayed_is_left_to_the_formula():
     known = families.llama(Size())
     without_gate = replace(known, shapes={name: shape for name, shape in known.shapes.items() if "gate" not in name})
     settings = Settings(8192, 1, 1)
 
-    def outlined(blueprint, settings):
+    def replayed(blueprint, settings):
         model = build(blueprint)
         return replayed_buffers(Job(model, RIG), Launch(place(model, CARDS[:1], CARDS[:1] * 5), settings))
 
-    assert outlined(known, settings)
-    assert not outlined(without_gate, settings)
-    assert not outlined(replace(known, architecture="phi3"), settings)
-    assert not outlined(known, replace(settings, flash_attention=False))
+    assert replayed(known, settings)
+    assert not replayed(without_gate, settings)
+    assert not replayed(replace(known, architecture="phi3"), settings)
+    assert not replayed(known, replace(settings, flash_attention=False))

@@ -29,6 +29,7 @@ class Counts:
     projector: Mapping[str, Breakdown] = field(default_factory=dict)
     fusion: Mapping[str, int] = field(default_factory=dict)  # what CUDA's fused kernels add, where it was counted
     verified: bool = False
+    unsure: bool = False  # an estimate for an architecture that was never held against the engine
     refused_attention: bool = False  # CUDA has no flash attention for this model's heads
 
 
@@ -63,6 +64,10 @@ class DeviceMemory:
     @property
     def extra_bytes(self) -> int:
         return sum(cost.size for cost in self.extras)
+
+    def extra(self, name: str) -> int:
+        """Return the size of the extra memory that has this name, or 0."""
+        return sum(cost.size for cost in self.extras if cost.name == name)
 
     @property
     def needed_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""A quick upper estimate of each device's compute buffer: for the search, the host, and models without an outline.
+"""A quick upper estimate of a compute buffer: for the search, the host, and graphs that are not replayed.
 
 The engine reserves it for a full ubatch against a full cache, and reuses its space from step to step
 (ggml-alloc.c). So it is what lives throughout, plus the hungriest step. The multiples below were measured
@@ -26,49 +26,76 @@ _SMALL_TENSORS = MIB
 
 
 def compute_bytes(model: Model, settings: Settings, outputs: int, roles: DeviceRoles) -> int:
-    row = settings.ubatch_tokens * F32
-    residual, masks = model.embedding_length * row, mask_bytes(roles.blocks, settings)
-    lasting = masks + residual * (_RESIDUALS if roles.blocks else _STORE_RESIDUALS)
-    lasting += residual * _EMBEDDING_RESIDUALS * roles.embeds
-    if roles.blocks:  # Gemma's small models carry a further embedding for every block
-        lasting += (
-            (3 + PIPELINE_COPIES * roles.pipelined)
-            * len(model.layers)
-            * model.number("embedding_length_per_layer_input")
-            * row
-        )
-    # Qwen3-VL's embeddings have a further row for each of its first blocks, in three copies.
-    lasting += 3 * model.number("n_deepstack_layers") * residual * (1 + PIPELINE_COPIES * roles.pipelined)
-    if roles.pipelined:
-        lasting += (PIPELINE_COPIES - 1) * masks + PIPELINE_COPIES * residual * (2 + roles.embeds)
+    """Return a bound on the compute buffer of a device with these roles. `outputs` tokens get logits."""
+    attention = max((_mixing(model, layer, settings) for layer in roles.blocks), default=0)
+    uploaded_block = _uploaded_block(model, roles.blocks, settings) if roles.uploads_blocks else 0
+    logits = _logits(model, min(settings.ubatch_tokens, outputs)) if roles.outputs else 0
+    hungriest = max(
+        int(_GAPS * (attention + uploaded_block)),
+        int(_GAPS * logits),
+        _feed_forward(model, settings, roles, uploaded_block),
+    )
+    return _SMALL_TENSORS + _lasting(model, settings, roles) + hungriest
 
-    staged_block = _staged_block(model, roles.blocks, settings) if roles.stages_blocks else 0
-    mixing = max((_mixing(model, layer, settings) for layer in roles.blocks), default=0) + staged_block
-    feed_forward = roles.feed_forward * row
-    capped = 2 if f"{model.architecture}.final_logit_softcapping" in model.metadata else 1
-    logits = capped * model.vocab_size * min(settings.ubatch_tokens, outputs) * F32 * roles.outputs
-    # The holes that a staged cache leaves are of no use to weights that are larger than it.
-    below = feed_forward + staged_block * (roles.staged_weights > feed_forward)
-    if roles.staged_weights and widths(model).recurrent:  # here the hole that a copied cache leaves may be pinned too
-        below += max((_copied_cache(layer, settings) for layer in roles.blocks if not layer.mla), default=0)
-    staging = roles.staged_weights + int(_GAPS * below)
-    return _SMALL_TENSORS + lasting + max(int(_GAPS * max(mixing, logits)), staging)
+
+def host_compute_bytes(model: Model, settings: Settings, outputs: int, roles: DeviceRoles) -> int:
+    """Return a bound on the host's compute buffer, where the masks are filled in even if a card attends."""
+    size = compute_bytes(model, settings, outputs, roles)
+    if roles.blocks:
+        return size
+    copies = PIPELINE_COPIES if roles.pipelined else 1
+    return size + copies * mask_bytes(set(model.layers), settings)
 
 
 def mask_bytes(blocks: Iterable[Layer], settings: Settings) -> int:
-    columns = sum({layer.window: cells(layer, settings) for layer in blocks if layer.kv_heads}.values())
-    return columns * settings.ubatch_tokens * (F32 if settings.flash_attention is False else F16)
+    """Return the size of the attention masks: one for each length of window."""
+    columns = {layer.window: cells(layer, settings) for layer in blocks if layer.kv_heads}
+    number_bytes = F32 if settings.flash_attention is False else F16
+    return sum(columns.values()) * settings.ubatch_tokens * number_bytes
+
+
+def _lasting(model: Model, settings: Settings, roles: DeviceRoles) -> int:
+    """Return what stays in the buffer from the first step to the last."""
+    row = settings.ubatch_tokens * F32
+    residual = model.embedding_length * row
+    masks = mask_bytes(roles.blocks, settings)
+    copies = PIPELINE_COPIES if roles.pipelined else 0  # of each input
+    size = masks + residual * (_RESIDUALS if roles.blocks else _STORE_RESIDUALS)
+    if roles.embeds:
+        size += residual * (_EMBEDDING_RESIDUALS + copies)
+    if roles.blocks:  # Gemma's small models carry a further embedding for every block
+        size += (3 + copies) * len(model.layers) * model.number("embedding_length_per_layer_input") * row
+    # Qwen3-VL's embeddings have a further row for each of its first blocks, in three copies.
+    size += 3 * model.number("n_deepstack_layers") * residual * (1 + copies)
+    if roles.pipelined:
+        size += (copies - 1) * masks + 2 * copies * residual
+    return size
+
+
+def _logits(model: Model, tokens: int) -> int:
+    copies = 2 if f"{model.architecture}.final_logit_softcapping" in model.metadata else 1
+    return copies * model.vocab_size * tokens * F32
+
+
+def _feed_forward(model: Model, settings: Settings, roles: DeviceRoles, uploaded_block: int) -> int:
+    """Return what a feed-forward step takes, with the weights that are uploaded for it."""
+    size = roles.feed_forward * settings.ubatch_tokens * F32
+    if roles.uploaded_weights > size:  # the holes that an uploaded cache leaves are of no use to larger weights
+        size += uploaded_block
+    if roles.uploaded_weights and widths(model).recurrent:  # the hole that a copied cache leaves may be pinned too
+        size += max((_copied_cache(layer, settings) for layer in roles.blocks if not layer.mla), default=0)
+    return roles.uploaded_weights + int(_GAPS * size)
 
 
 def _states(layer: Layer, settings: Settings) -> int:
     return layer.state_bytes * settings.n_parallel * (1 + settings.rollback_tokens)
 
 
-def _staged_block(model: Model, blocks: frozenset[Layer], settings: Settings) -> int:
+def _uploaded_block(model: Model, blocks: frozenset[Layer], settings: Settings) -> int:
     caches = (
         token_bytes(one, settings) * cells(one, settings) * settings.streams + _states(one, settings) for one in blocks
     )
-    # MLA's cache is staged twice, as K and as V. Else a small tensor may pin the place of one of the two.
+    # MLA's cache is uploaded twice, as K and as V. Else a small tensor may pin the place of one of the two.
     copies = 2.0 if any(layer.mla for layer in blocks) else 1.5
     return int(copies * max(caches, default=0)) + widths(model).mixing_bytes
 
@@ -95,9 +122,15 @@ def _attention(model: Model, layer: Layer, settings: Settings) -> int:
 
 
 def _copied_cache(layer: Layer, settings: Settings) -> int:
+    """Return the size of the F16 copy of a block's cache that attention reads, if it needs one."""
+    copied = 0
     if settings.flash_attention is False:
-        copied = layer.value_size * layer.mla  # V, transposed out of K
+        if layer.mla:  # V, transposed out of K
+            copied = layer.value_size
     else:  # CUDA's batched attention reads an F16 copy of any other cache type (fattn.cu)
+        if settings.cache_k != "f16":
+            copied += layer.key_size
         # MLA needs no copy of V, but the hole that one block's copy of K leaves is not always free for the next.
-        copied = layer.key_size * (settings.cache_k != "f16") + layer.value_size * (settings.cache_v != "f16")
+        if settings.cache_v != "f16":
+            copied += layer.value_size
     return copied * layer.kv_heads * cells(layer, settings) * settings.streams * F16

@@ -4,22 +4,22 @@ from collections import Counter
 from dataclasses import replace
 
 from fit.experts.cache import cache_shares
-from fit.hardware.rig import HOST
+from fit.hardware.rig import HOST, Gpu
 from fit.job import Job
-from fit.launch import Launch
+from fit.launch import Launch, Settings
 from fit.llamacpp.draft import draft_launch, drafts_mtp, shares_cache
 from fit.llamacpp.tensor_split import META, as_one_device, is_tensor_split
 from fit.memory.breakdown import Breakdown, Counts
-from fit.memory.compute_bound import PIPELINE_COPIES, compute_bytes, mask_bytes
+from fit.memory.compute_bound import compute_bytes, host_compute_bytes
 from fit.memory.graph_replay.buffers import REPLAYED, replayed_buffers
 from fit.memory.kv_cache import cache_by_layer
-from fit.memory.roles import roles_by_device
+from fit.memory.roles import DeviceRoles, roles_by_device
 from fit.memory.tensor_split import by_card
 from fit.memory.weights import gpu_bytes, weights_by_device
 from fit.units import MIB
 from gguf_tools.model import Model
 
-# Besides those with an outline, the architectures for which the formula was held against the engine's count.
+# Besides those whose graph is replayed, the architectures for which the formula was held against the engine's count.
 # fmt: off
 _FAMILIAR = REPLAYED | {
     "cohere2", "command-r", "gemma4", "glm4", "granitehybrid", "llama4", "nemotron_h", "nemotron_h_moe", "olmo2",
@@ -27,7 +27,8 @@ _FAMILIAR = REPLAYED | {
 }
 # fmt: on
 # One small tensor that was not foreseen can pin a large hole. The smaller of these two shares is added for that.
-_DOUBT_OF_BUFFER, _DOUBT_OF_CARD = 0.5, 0.015
+_DOUBT_OF_BUFFER = 0.5
+_DOUBT_OF_CARD = 0.015
 _TINY_TENSORS = MIB // 4
 # An encoder's workspace depends on its largest image. One was logged at 1136 MiB with its weights (ollama issue
 # 17482); this covers that with no weights at all.
@@ -39,6 +40,31 @@ def is_familiar(model: Model) -> bool:
 
 
 def estimate(job: Job, launch: Launch) -> Counts:
+    """Return counts that a plan can rest on when no engine is asked."""
+    return with_doubt(job, launch, expected_counts(job, launch))
+
+
+def with_doubt(job: Job, launch: Launch, counts: Counts) -> Counts:
+    """Return the expected counts with room for being wrong."""
+    main = dict(counts.main)
+    for name in launch.placement.devices:
+        size = main[name].compute
+        main[name] = replace(main[name], compute=size + doubt_bytes(size, job.rig.gpu(name)))
+    return replace(counts, main=main, unsure=not is_familiar(job.model))
+
+
+def doubt_bytes(compute: int, gpu: Gpu) -> int:
+    return int(min(compute * _DOUBT_OF_BUFFER, gpu.free_bytes * _DOUBT_OF_CARD)) + _TINY_TENSORS
+
+
+def compute_bound(job: Job, model: Model, settings: Settings, device: str, roles: DeviceRoles) -> int:
+    """Return the formula's figure for a device's compute buffer."""
+    formula = host_compute_bytes if device == HOST else compute_bytes
+    return formula(model, settings, job.outputs(settings), roles)
+
+
+def expected_counts(job: Job, launch: Launch) -> Counts:
+    """Return what the engine is expected to count."""
     projector = {}
     if job.projector:
         device = launch.projector_device
@@ -51,11 +77,8 @@ def _main_rows(job: Job, launch: Launch) -> dict[str, Breakdown]:
         return _named_meta(_main_rows(job, as_one_device(launch)))
     mtp = drafts_mtp(launch.settings)
     rows = _count(job, job.model, launch, cache_by_layer(job.model, launch.settings), mtp=mtp)
-    outlined = replayed_buffers(job, launch)
-    for name in launch.placement.devices:
-        size = outlined.get(name, rows[name].compute)
-        doubt = min(size * _DOUBT_OF_BUFFER, job.rig.gpu(name).free_bytes * _DOUBT_OF_CARD)
-        rows[name] = replace(rows[name], compute=size + int(doubt) + _TINY_TENSORS)
+    for name, size in replayed_buffers(job, launch).items():
+        rows[name] = replace(rows[name], compute=size)
     return rows
 
 
@@ -79,13 +102,10 @@ def _count(job: Job, model: Model, launch: Launch, caches: list[int], *, mtp: bo
     placement, settings = launch.placement, launch.settings
     weights = weights_by_device(model, placement, mtp=mtp)
     cache = Counter(cache_shares(model, placement, settings.moe_cache) if settings.moe_cache else {})
-    for slot, size in zip(placement.layer_devices, caches, strict=False):
-        cache[slot if settings.offload_cache else HOST] += size
-    first = job.rig.prefill_gpu(placement.devices)
+    for device, size in zip(placement.layer_devices, caches, strict=False):
+        cache[device if settings.offload_cache else HOST] += size
     counts = {}
-    for name, roles in roles_by_device(model, launch, first, mtp=mtp).items():
-        compute = compute_bytes(model, settings, job.outputs(settings), roles)
-        if name == HOST and not roles.blocks:  # the inputs are filled in on the host
-            compute += mask_bytes(model.layers, settings) * (PIPELINE_COPIES if launch.pipelined else 1)
+    for name, roles in roles_by_device(model, job.rig, launch, mtp=mtp).items():
+        compute = compute_bound(job, model, settings, name, roles)
         counts[name] = Breakdown(weights[name], cache[name], compute)
     return counts

@@ -2,14 +2,16 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from fit.hardware.rig import HOST
+from fit.hardware.rig import HOST, Rig
 from fit.launch import Launch
-from fit.llamacpp.limits import OFFLOAD_MIN_BATCH
+from fit.llamacpp.offload import prompt_device
 from fit.llamacpp.tensor_split import as_one_device, is_tensor_split
 from fit.memory.weights import loaded_tensors
 from fit.memory.widths import is_block_matrix, widths
+from fit.placement import Placement
 from gguf_tools.model import Layer, Model, Role, Tensor
 
 
@@ -21,13 +23,89 @@ class DeviceRoles:
     feed_forward: int = 0  # the most numbers that a token has in one of its feed-forward steps
     embeds: bool = False  # it runs the first block
     outputs: bool = False
-    staged_weights: int = 0  # copies of weights in RAM that it holds at once, to compute prompts with them
-    stages_blocks: bool = False  # it also computes prompts for blocks whose cache is in RAM
+    uploaded_weights: int = 0  # copies of weights in RAM that it holds at once, to compute prompts with them
+    uploads_blocks: bool = False  # it also computes prompts for blocks whose cache is in RAM
     pipelined: bool = False
 
 
-def staged_weights(model: Model, matrices: list[Tensor], *, runs_first_block: bool) -> int:
-    """Return the room needed to stage one block's feed-forward matrices, which are given in graph order.
+@dataclass(frozen=True)
+class Holdings:
+    """What each device keeps, as far as the roles depend on it."""
+
+    blocks: Mapping[str, frozenset[Layer]]
+    feed_forward: Mapping[str, int]  # the widest step of the matrices that it keeps
+    first: str  # the device of the first block
+    last: str  # the device of the output
+    uploaded_weights: int  # the most room that a block's matrices in RAM take on the card that computes prompts
+
+
+def assign_roles(
+    holdings: Holdings, cards: Sequence[str], prompts_on: str, *, pipelined: bool, offload_cache: bool = True
+) -> dict[str, DeviceRoles]:
+    """Return the roles of the cards and the host. `prompts_on` is the device that computes prompts for RAM."""
+    roles = {}
+    for device in (*cards, HOST):
+        works_for = {device} - {HOST}
+        if device == prompts_on:
+            works_for.add(HOST)
+        block_holders = set(works_for)
+        if not offload_cache and device in (HOST, prompts_on):  # attention then runs where the scheduler sees fit
+            block_holders.update(holdings.blocks)
+        uploads = device == prompts_on and device != HOST
+        cache_in_ram = device != HOST and not offload_cache
+        roles[device] = DeviceRoles(
+            blocks=frozenset().union(*(holdings.blocks.get(holder, ()) for holder in block_holders)),
+            feed_forward=max((holdings.feed_forward.get(holder, 0) for holder in works_for), default=0),
+            embeds=device == HOST or holdings.first in works_for,
+            outputs=device == holdings.last or holdings.last in works_for,
+            uploaded_weights=holdings.uploaded_weights if uploads else 0,
+            uploads_blocks=cache_in_ram or (uploads and holdings.first == HOST),
+            pipelined=pipelined,
+        )
+    return roles
+
+
+def roles_by_device(model: Model, rig: Rig, launch: Launch, *, mtp: bool = False) -> dict[str, DeviceRoles]:
+    """Return the roles of the launch's cards and of the host."""
+    placement, settings = launch.placement, launch.settings
+    if is_tensor_split(launch):  # every card runs the whole graph
+        pooled = roles_by_device(model, rig, as_one_device(launch), mtp=mtp)
+        return dict.fromkeys(placement.devices, pooled[placement.devices[0]]) | {HOST: pooled[HOST]}
+    prompts_on = prompt_device(rig, placement.devices, settings, settings.ubatch_tokens)
+    holdings = _holdings(model, placement, prompts_on, mtp=mtp)
+    return assign_roles(
+        holdings, placement.devices, prompts_on, pipelined=launch.pipelined, offload_cache=settings.offload_cache
+    )
+
+
+def _holdings(model: Model, placement: Placement, prompts_on: str, *, mtp: bool) -> Holdings:
+    blocks: dict[str, set[Layer]] = defaultdict(set)
+    for layer, device in zip(model.layers, placement.layer_devices, strict=False):
+        blocks[device].add(layer)
+
+    step_widths = widths(model).feed_forward
+    feed_forward: dict[str, int] = defaultdict(int)
+    in_ram: dict[tuple[int | None, Role], list[Tensor]] = defaultdict(list)
+    for tensor, _ in loaded_tensors(model, mtp=mtp):
+        if not is_block_matrix(tensor):
+            continue
+        device = placement.device_of(tensor)
+        feed_forward[device] = max(feed_forward[device], step_widths.get(tensor.name, 0))
+        # The attention matrices of a block in RAM are uploaded too, but are counted with that block.
+        if device == HOST and (tensor.name in step_widths or placement.home(tensor) != HOST):
+            in_ram[tensor.layer, tensor.role].append(tensor)
+
+    first = placement.layer_devices[0]
+    sizes = [
+        uploaded_weights(model, sorted(matrices, key=step_of), runs_first_block=first in (HOST, prompts_on))
+        for matrices in in_ram.values()
+    ]
+    kinds = {device: frozenset(layers) for device, layers in blocks.items()}
+    return Holdings(kinds, feed_forward, first, placement.layer_devices[-1], max(sizes, default=0))
+
+
+def uploaded_weights(model: Model, matrices: Sequence[Tensor], *, runs_first_block: bool) -> int:
+    """Return the room needed to upload one block's feed-forward matrices, which are given in graph order.
 
     They take turns in one place, unless a small tensor lands behind one and so pins its hole. That happens on a
     card whose buffer has no small holes because it does not run the first block, without a gate, and now and then
@@ -37,53 +115,15 @@ def staged_weights(model: Model, matrices: list[Tensor], *, runs_first_block: bo
     if widths(model).recurrent:
         return 2 * max(sizes)
     gates = (re.sub("ffn_(gate_up|gate|up|down)", name, matrices[0].name) for name in ("ffn_gate", "ffn_gate_up"))
-    take_turns = any(gate in model.by_name for gate in gates) and sizes[0] >= max(sizes[:-1], default=0)
-    return max(sizes) if runs_first_block and take_turns else sum(sorted(sizes)[-2:])
+    has_gate = any(gate in model.by_name for gate in gates)
+    first_is_largest = sizes[0] >= max(sizes[:-1], default=0)
+    if runs_first_block and has_gate and first_is_largest:
+        return max(sizes)
+    return sum(sorted(sizes)[-2:])
 
 
 def step_of(tensor: Tensor) -> int:
-    """Return a feed-forward tensor's turn in the graph."""
-    return next((turn for turn, word in enumerate(("_gate", "_up")) if word in tensor.name), 2)
-
-
-def roles_by_device(model: Model, launch: Launch, first: str | None, *, mtp: bool = False) -> dict[str, DeviceRoles]:
-    """`first` is the card that computes prompts for weights in RAM."""
-    placement, settings = launch.placement, launch.settings
-    if is_tensor_split(launch):  # every card runs the whole graph
-        pooled = roles_by_device(model, as_one_device(launch), None, mtp=mtp)
-        return dict.fromkeys(placement.devices, pooled[placement.devices[0]]) | {HOST: pooled[HOST]}
-    offloads = settings.op_offload and settings.ubatch_tokens >= OFFLOAD_MIN_BATCH
-    worker = {name: name for name in placement.devices} | {HOST: first if first and offloads else HOST}
-    blocks: dict[str, set[Layer]] = defaultdict(set)
-    for layer, slot in zip(model.layers, placement.layer_devices, strict=False):
-        blocks[worker[slot]].add(layer)
-        if not settings.offload_cache:  # attention then runs where the scheduler sees fit
-            blocks[worker[HOST]].add(layer)
-            blocks[HOST].add(layer)
-    feed_forward: dict[str, int] = defaultdict(int)
-    in_ram: dict[tuple[int | None, Role], list[Tensor]] = defaultdict(list)
-    for tensor in filter(is_block_matrix, (tensor for tensor, _ in loaded_tensors(model, mtp=mtp))):
-        device = placement.device_of(tensor)
-        feed_forward[worker[device]] = max(feed_forward[worker[device]], widths(model).feed_forward.get(tensor.name, 0))
-        with_its_block = placement.home(tensor) == HOST and tensor.name not in widths(model).feed_forward
-        if device == HOST and not with_its_block:
-            in_ram[tensor.layer, tensor.role].append(tensor)
-
-    embedder, last = worker[placement.layer_devices[0]], placement.layer_devices[-1]
-    roles = {
-        name: DeviceRoles(
-            frozenset(blocks[name]),
-            feed_forward[name],
-            embeds=name in (embedder, HOST),
-            outputs=name in (last, worker[last]),
-            stages_blocks=name != HOST
-            and (not settings.offload_cache or (name == worker[HOST] and HOST in placement.layer_devices)),
-            pipelined=launch.pipelined,
-        )
-        for name in worker
-    }
-    if (prefill_gpu := worker[HOST]) != HOST and in_ram:
-        chains = (sorted(matrices, key=step_of) for matrices in in_ram.values())
-        staged = max(staged_weights(model, chain, runs_first_block=prefill_gpu == embedder) for chain in chains)
-        roles[prefill_gpu] = replace(roles[prefill_gpu], staged_weights=staged)
-    return roles
+    """Return a feed-forward tensor's turn in the graph: the gate, then up, then down."""
+    if "_gate" in tensor.name:
+        return 0
+    return 1 if "_up" in tensor.name else 2

@@ -9,10 +9,11 @@ from itertools import accumulate, pairwise
 from fit.hardware.rig import HOST, Family
 from fit.job import Job
 from fit.launch import Settings
-from fit.memory.budget import gpu_allowance
+from fit.memory.breakdown import Breakdown
+from fit.memory.budget import device_need
 from fit.memory.compute_bound import compute_bytes, mask_bytes
 from fit.memory.host import host_allowance
-from fit.memory.roles import DeviceRoles, staged_weights
+from fit.memory.roles import DeviceRoles, uploaded_weights
 from fit.memory.widths import widths
 from fit.search.costs import Prices, Spread
 from fit.search.feedback import Correction
@@ -65,7 +66,9 @@ class Board:
         self.slot_bytes = (0, *accumulate(map(sum, zip(stock.fixed_bytes, cache, strict=True))))
         ram = job.rig.host.ram_bytes
         self._allowance = {
-            name: gpu_allowance(job, settings, job.rig.gpu(name), DeviceRoles(self._blocks, outputs=True), 0)
+            name: device_need(
+                job, settings, name, DeviceRoles(self._blocks, outputs=True), Breakdown(), 0
+            ).allowance_bytes
             for name in order
         }
         self._allowance[HOST] = host_allowance(ram) + stock.input_bytes + max(0, settings.prompt_cache)
@@ -132,7 +135,7 @@ class Board:
         if key not in self._staged:
             parts = zip(self.stock.kinds[kind].parts, devices, strict=True)
             matrices = [max(part, key=lambda tensor: tensor.size) for part, device in parts if device == HOST]
-            self._staged[key] = staged_weights(self._job.model, matrices, runs_first_block=runs_first_block)
+            self._staged[key] = uploaded_weights(self._job.model, matrices, runs_first_block=runs_first_block)
         return self._staged[key]
 
     def _compute(self, roles: DeviceRoles) -> int:

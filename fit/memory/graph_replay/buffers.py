@@ -1,12 +1,12 @@
-"""The size of each card's compute buffer, for the models and settings whose graph is outlined."""
+"""The size of each card's compute buffer, for the models and settings whose graph is replayed."""
 
 from collections import Counter
 
-from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.draft import drafts_mtp
 from fit.llamacpp.limits import GPU_ALIGNMENT
+from fit.llamacpp.offload import prompt_device
 from fit.memory.compute_bound import PIPELINE_COPIES
 from fit.memory.graph_replay.allocator import peaks
 from fit.memory.graph_replay.blocks import build_graph
@@ -25,13 +25,13 @@ REPLAYED = frozenset({
 
 
 def replayed_buffers(job: Job, launch: Launch) -> dict[str, int]:
-    """Return nothing if the engine would build another graph than the outline's."""
+    """Return each card's compute buffer, or nothing if the engine would build a graph that is not known here."""
     settings, cards = launch.settings, launch.placement.devices
     unusual = drafts_mtp(settings) or settings.rollback_tokens or settings.embeddings or not settings.offload_cache
     if unusual or not (cards and settings.flash_attention and job.model.architecture in REPLAYED):
         return {}
-    first = job.rig.prefill_gpu(cards) if settings.op_offload else None
-    graph = GraphBuilder(job.model, launch, first or HOST, round_up(settings.ubatch_tokens, settings.n_parallel))
+    prompts_on = prompt_device(job.rig, cards, settings, settings.ubatch_tokens)
+    graph = GraphBuilder(job.model, launch, prompts_on, round_up(settings.ubatch_tokens, settings.n_parallel))
     try:
         build_graph(graph, job.outputs(settings))
     except UnknownGraphError:

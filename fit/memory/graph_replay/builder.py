@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fit.hardware.rig import HOST
 from fit.launch import Launch
-from fit.llamacpp.limits import OFFLOAD_MIN_BATCH
+from fit.llamacpp.offload import offload_min_batch
 from fit.memory.weights import gpu_bytes
 from fit.units import F32
 from gguf_tools.model import Model, Role, Tensor
@@ -41,7 +41,7 @@ class GraphBuilder:
 
     model: Model
     launch: Launch
-    prefill_gpu: str  # the device that computes prompts for weights in RAM
+    prompts_on: str  # the device that computes prompts for weights in RAM
     tokens: int
     block: int = 0
     steps: list[Step] = field(default_factory=list)
@@ -110,4 +110,6 @@ class GraphBuilder:
         return self.apply(f"{name}.bias", product, *picks)
 
     def _worker(self, weight: Node, rows: int) -> str | None:
-        return self.prefill_gpu if weight.home == HOST and rows >= OFFLOAD_MIN_BATCH else weight.home
+        if weight.home == HOST and rows >= offload_min_batch(self.launch.settings):
+            return self.prompts_on
+        return weight.home

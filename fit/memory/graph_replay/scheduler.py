@@ -30,7 +30,7 @@ def schedule(steps: Sequence[Step]) -> tuple[list[Step], set[Node]]:
     places: dict[Node, str] = {}
     copies: dict[tuple[Node, str], Node] = {}
     for step, device in zip(steps, _devices(steps), strict=True):
-        # Each staged weight starts a split, so that it can take the place of the one before.
+        # Each uploaded weight starts a split, so that it can take the place of the one before.
         if split and (split[0].device != device or any(one.is_weight and one.home != device for one in step.inputs)):
             ordered += split
             split = []
