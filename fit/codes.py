@@ -163,6 +163,10 @@ class Code(StrEnum):
     ANY_ORIGIN = "any-origin", "The server answers any web page that is open in a browser here."
     FLAGS_IGNORED = "flags-ignored", "llama-cpp-python's server ignores these llama-server flags."
     ONE_AT_A_TIME = "one-at-a-time", "llama-cpp-python's server answers one request at a time."
+    DRAFTING_DROPPED = "drafting-dropped", "llama-cpp-python cannot draft, so the model runs without its draft."
+    OTHER_PROGRAM = "other-program", "The preset does not run on the llama-server that counted it."
+    CARD_SUBSTITUTED = "card-substituted", "A described card is taken to be a card of this machine with another name."
+    CONVERSATIONS_SKIPPED = "conversations-skipped", "Some conversations could not be saved to disk, or restored."
     INHERITED_SETTINGS = "inherited-settings", "Variables or a config file hold settings that llama-server would read."
     SYSTEM_CONFIG = "system-config", "A system-wide config file sets options that the plan does not count."
 

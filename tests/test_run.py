@@ -14,8 +14,9 @@ import pytest
 from fit.hardware.rig import HOST
 from fit.units import MIB
 from rigfit.views.run import show_pieces
-from runtime.python_engine.chat import Chat
+from runtime.chat import Chat
 from runtime.python_engine.load import load_llama
+from runtime.python_engine.responder import PythonResponder
 from tests.loading import hand_plan, logged_buffers, rpc_worker
 
 CPU = ("--gpu", "none", "--threads", 1, "--no-verify")
@@ -120,6 +121,7 @@ from fit.hardware.rig import Remote
 from rigfit.views.run import show_abort_and_exit
 from runtime.python_engine import engine_log
 from runtime.python_engine.load import load_llama
+from runtime.python_engine.responder import PythonResponder
 from tests.loading import gpu, hand_plan
 
 llama = load_llama(hand_plan(sys.argv[1], gpus=[gpu("RPC0", remote=Remote(sys.argv[2]))], layer_devices=["RPC0"] * 7))
@@ -174,7 +176,7 @@ def test_a_chat_has_history_and_outlives_ctrl_c(tiny_model):
 
 def test_a_chat_forgets_its_oldest_turns_but_not_the_system_prompt(tiny_model):
     with contextlib.closing(load_llama(hand_plan(tiny_model("plain"), context=256))) as llama:
-        chat, replies = Chat(llama, {}, "Be BRIEF", max_tokens=20), []
+        chat, replies = Chat(PythonResponder(llama, {}), "Be BRIEF", max_tokens=20), []
         for turn in range(8):
             reply, pieces = chat.ask(f"QUESTION {turn}")
             assert "".join(pieces) == reply.text
@@ -189,7 +191,7 @@ def test_a_chat_forgets_its_oldest_turns_but_not_the_system_prompt(tiny_model):
 
 def test_a_character_that_spans_tokens_arrives_whole(smollm):
     with contextlib.closing(load_llama(hand_plan(smollm))) as llama:
-        chat = Chat(llama, {"temperature": 0}, max_tokens=8)
+        chat = Chat(PythonResponder(llama, {"temperature": 0}), max_tokens=8)
         chat._history = [{"role": role, "content": "猫猫猫"} for role in ("user", "assistant") * 4]
         pieces = list(chat.ask("猫猫猫")[1])
     assert "" in pieces

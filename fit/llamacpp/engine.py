@@ -136,6 +136,11 @@ class Engine:
         return self.knows("--mmproj-device")
 
     @property
+    def logs_prompts(self) -> bool:
+        """Whether it can write each prompt to a folder."""
+        return self.knows("--log-prompts-dir")
+
+    @property
     def restricts_origins(self) -> bool:
         """Whether it can refuse web pages of other origins."""
         return self.knows("--cors-origins")

@@ -13,8 +13,8 @@ from fit.codes import Code
 from fit.findings import Finding
 from fit.quantities import parse_context
 from gguf_tools.errors import InputError
-from rigfit.cli.launching import EngineOption, Replan, SourceArgument, exit_on_signals, plan_to_launch
-from rigfit.cli.options import Json, LlamaServer, RequestOptions, RigOptions, grouped
+from rigfit.cli.launching import LaunchOptions, SourceArgument, exit_on_signals, ready_to_launch
+from rigfit.cli.options import Json, RequestOptions, RigOptions, grouped
 from rigfit.cli.preset_options import SaveOptions
 from rigfit.views.bench import Steps, show_report
 from rigfit.views.console import print_json
@@ -22,10 +22,9 @@ from runtime.bench.conversations import replay
 from runtime.bench.report import Report, benchmark
 from runtime.bench.tune import Change, Trial, changes_to_try, tune
 from runtime.bench.workload import workload_for
-from runtime.presets.folder import find_preset, names_preset
+from runtime.launch import EngineChoice
 from runtime.presets.store import save_preset, write_preset
 from runtime.python_engine.load import Save
-from runtime.serve.engines import EngineChoice, choose_program, target_of
 
 MOST_CONVERSATIONS = 1024
 DEFAULT_BUDGET_S = 300.0
@@ -37,6 +36,7 @@ def bench(
     source: SourceArgument,
     rig: RigOptions,
     request: RequestOptions,
+    launch: LaunchOptions,
     depth: Annotated[
         str | None, typer.Option("--depth", metavar="N|max", help="Tokens in the context when the timing starts.")
     ] = None,
@@ -50,21 +50,19 @@ def bench(
     save: Annotated[str | None, typer.Option("--save", metavar="NAME", help="Keep the fastest as this preset.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Let --save replace a preset.")] = False,
     no_calibrate: Annotated[bool, typer.Option("--no-calibrate", help="Store no calibration.")] = False,
-    engine: EngineOption = EngineChoice.AUTO,
-    llama_server: LlamaServer = None,
-    replan: Replan = False,
     as_json: Json = False,
 ) -> None:
     """Measure a model's or preset's speed beside the prediction, and calibrate later plans with it."""
     counts, seconds = _counts(conversations), _budget(budget, tuning)
     wanted_depth = None if depth is None else 0 if depth.strip() == "0" else parse_context(depth)
     SaveOptions(save=save, force=force).check()
-    if counts and engine is EngineChoice.LLAMA_SERVER:
+    if counts and launch.engine is EngineChoice.LLAMA_SERVER:
         raise InputError("--conversations measures the Python engine's RAM tier. Leave out --engine llama-server.")
-    program = choose_program(EngineChoice.PYTHON if counts else engine, llama_server)
-    plan, sampling = plan_to_launch(
-        source, rig, request, target_of(program), replan=replan, llama_server=llama_server if program else None
-    )
+    wanted = launch.wanted(source, rig, request)
+    if counts:
+        wanted = replace(wanted, engine=EngineChoice.PYTHON)
+    launchable = ready_to_launch(wanted, needs_replies=True)
+    plan, program, sampling = launchable.plan, launchable.program, launchable.sampling
     if wanted_depth == "max":
         wanted_depth = plan.launch.settings.n_ctx_seq
     deadline = time.monotonic() + seconds
@@ -80,8 +78,8 @@ def bench(
                 first, work = Trial(Change(), plan, report.measured), report.work
                 trials, winner = tune(first, program, work, deadline, lambda change: steps.begin(f"Trying {change}"))
                 report = replace(report, trials=tuple(trials), winner=winner)
-        own = find_preset(source) if names_preset(source) and not (rig.given or request.given) else None
-        report = _kept(report, sampling, save, force, own, replan)
+        own = wanted.preset.path if wanted.preset and not (rig.given or request.given) else None
+        report = _kept(report, sampling, save, force, own, launch.replan)
         modes: tuple[Save, ...] = ("lazy", "eager")
         for count, mode in ((count, mode) for count in counts for mode in modes):
             steps.begin(f"Replaying {count} conversation{'s' * (count > 1)}, {mode}")

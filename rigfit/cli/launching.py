@@ -1,40 +1,59 @@
-"""From MODEL or PRESET to a plan that can be loaded on this machine. `run`, `serve` and `bench` start here."""
+"""What `run`, `serve` and `bench` share: their options for the engine, and what they show before a load."""
 
 import contextlib
-import dataclasses
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from fit.findings import Severity
-from fit.job import Job
-from fit.llamacpp.engine import Engine
-from fit.plan import Plan
+from gguf_tools.errors import InputError
 from gguf_tools.model import Model, Origin
 from rigfit.cli.options import RequestOptions, RigOptions
 from rigfit.views.console import console
 from rigfit.views.plan import show_plan
 from rigfit.views.serve import show_findings
+from runtime.launch import EngineChoice, Launchable, Wanted, prepare_launch, with_files_on_disk
 from runtime.models.download import ensure_local
-from runtime.planning import plan_job, prepare_job
-from runtime.presets.drift import require_cards, with_cores_here
 from runtime.presets.folder import names_preset
-from runtime.presets.restore import plan_from_preset
 from runtime.presets.store import open_preset
-from runtime.serve.engines import EngineChoice
 
 SourceArgument = Annotated[
     str,
     typer.Argument(metavar="MODEL|PRESET", help="A model, as `plan` takes it, or a preset's name or file."),
 ]
-EngineOption = Annotated[
-    EngineChoice, typer.Option("--engine", help="auto: llama-server if there is one, else llama-cpp-python.")
-]
-Replan = Annotated[bool, typer.Option("--replan", help="Plan a preset afresh, for this machine as it is now.")]
+_ENGINE_HELP = (
+    "auto: the preset's llama-server, else the one on PATH, else llama-cpp-python. "
+    "`run` takes llama-cpp-python before the one on PATH, if it can drive the cards."
+)
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    engine: Annotated[EngineChoice, typer.Option("--engine", help=_ENGINE_HELP)] = EngineChoice.AUTO
+    llama_server: Annotated[
+        str | None, typer.Option("--llama-server", metavar="PATH", help="The llama-server to run, or its folder.")
+    ] = None
+    replan: Annotated[bool, typer.Option("--replan", help="Plan a preset afresh, for this machine as it is now.")] = (
+        False
+    )
+
+    def wanted(self, source: str, rig: RigOptions, request: RequestOptions) -> Wanted:
+        """Return all that the command line asks for, with the preset read if `source` names one."""
+        preset = open_preset(source) if names_preset(source) else None
+        return Wanted(
+            source,
+            preset,
+            request.resolve(preset.request if preset else None),
+            rig.resolve if rig.given else None,
+            self.engine,
+            self.llama_server,
+            self.replan,
+        )
 
 
 @contextlib.contextmanager
@@ -44,63 +63,32 @@ def exit_on_signals(status: Callable[[int], int]) -> Iterator[None]:
     It is not for an engine in this process, whose callbacks would swallow the exception.
     """
     with contextlib.ExitStack() as handlers:
-        for number in (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGBREAK"):
+            number = getattr(signal, name, None)
+            if number is None:  # no system has all four
+                continue
             if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
                 before = signal.signal(number, lambda received, _: sys.exit(status(received)))
                 handlers.callback(signal.signal, number, before)
         yield
 
 
-def plan_to_launch(
-    source: str,
-    rig: RigOptions,
-    request: RequestOptions,
-    engine: Engine,
-    *,
-    replan: bool = False,
-    llama_server: str | None = None,
-) -> tuple[Plan, Mapping[str, float | int]]:
-    """Return a plan that fits, with its files on disk, and the preset's sampling settings under `Llama`'s names."""
-    sampling: Mapping[str, float | int] = {}
-    if names_preset(source):
-        preset = open_preset(source)
-        sampling = preset.sampling
-        plan = plan_from_preset(
-            preset,
-            engine,
-            rig=rig.resolve(llama_server) if rig.given else None,
-            request=request.resolve(preset.request),
-            replan=replan,
-            llama_server=llama_server,
-        )
-    else:
-        plan = plan_job(prepare_job(source, rig.resolve(llama_server), request.resolve(), engine))
+def ready_to_launch(wanted: Wanted, *, python_first: bool = False, needs_replies: bool = False) -> Launchable:
+    """Return a plan that fits, with its files on disk. Show one that does not fit, and exit."""
+    launchable = prepare_launch(wanted, python_first=python_first)
+    plan = launchable.plan
+    if needs_replies and plan.launch.settings.embeddings:
+        raise InputError(f"{plan.job.model.name} gives embeddings or scores, and no replies. Use `rigfit serve`.")
     if not plan.fits:
         show_plan(plan, command=False, stderr=True)
         raise typer.Exit(1)
-    # The Python engine says what it lacks, but only after a download. llama-server answers with its usage.
-    if rig.given and (not engine.python or any(model.origin is Origin.REMOTE for model in _models(plan.job))):
-        require_cards(plan, llama_server)
-    plan = with_cores_here(dataclasses.replace(plan, job=_on_disk(plan.job)))
+    plan = with_files_on_disk(plan, download)
     show_findings([finding for finding in plan.findings if finding.severity is not Severity.NOTE])
-    return plan, sampling
+    return replace(launchable, plan=plan)
 
 
-def _models(job: Job) -> list[Model]:
-    return [model for model in (job.model, job.projector, job.draft, *job.adapters) if model]
-
-
-def _on_disk(job: Job) -> Job:
-    return dataclasses.replace(
-        job,
-        model=_download(job.model),
-        projector=job.projector and _download(job.projector),
-        draft=job.draft and _download(job.draft),
-        adapters=tuple(map(_download, job.adapters)),
-    )
-
-
-def _download(model: Model) -> Model:
+def download(model: Model) -> Model:
+    """Return the model on disk, with a progress bar if it has to be fetched."""
     if model.origin is not Origin.REMOTE:
         return ensure_local(model)
     columns = ("Downloading", BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn())

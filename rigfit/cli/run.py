@@ -1,23 +1,33 @@
 """`rigfit run`."""
 
 import contextlib
+import json
 import sys
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated
 
 import typer
 
-from fit.llamacpp.engine import Engine
+from fit.units import MIB, show_size
 from gguf_tools.errors import InputError
-from rigfit.cli.launching import Replan, SourceArgument, plan_to_launch
+from rigfit.cli.launching import LaunchOptions, SourceArgument, ready_to_launch
 from rigfit.cli.options import RequestOptions, RigOptions, SamplingOptions, grouped
 from rigfit.views import run as view
-from runtime.engine.bindings import find_bindings
-from runtime.python_engine.load import load_llama, require_engine, require_python_features
+from rigfit.views.keyboard import is_command, typed_turns
+from rigfit.views.serve import show_findings, show_log_line, show_retry
+from runtime.chat import Chat, Responder
+from runtime.launch import Launchable
+from runtime.python_engine.load import load_llama
+from runtime.serve.endpoint import private_endpoint
 
-if TYPE_CHECKING:
-    from runtime.python_engine.chat import Chat
-
+MOST_PIPED_BYTES = 8 * MIB  # about two million tokens, more than any context holds
 _INTERRUPTED = 130  # what a shell reports for Ctrl-C
+_HELP = """\
+/clear  Start a new conversation.
+/exit   Leave, as Ctrl-D does.
+/help   Show this.
+Ctrl-C stops a reply. Lines that you paste together are one message."""
 
 
 @grouped
@@ -26,6 +36,7 @@ def run(
     rig: RigOptions,
     request: RequestOptions,
     sampling: SamplingOptions,
+    launch: LaunchOptions,
     prompt: Annotated[
         str | None, typer.Option("--prompt", metavar="TEXT", help="Answer this. Default: read a pipe, or chat.")
     ] = None,
@@ -33,31 +44,53 @@ def run(
     max_tokens: Annotated[
         int | None, typer.Option("--max-tokens", metavar="N", min=1, help="The longest that a reply may be.")
     ] = None,
-    replan: Replan = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the engine's log on stderr.")] = False,
 ) -> None:
     """Answer a prompt, or chat, with a model or preset placed as planned. Only replies go to stdout."""
-    # These come before a download that may take hours.
     chosen = sampling.resolve()
-    require_python_features(request.resolve())
-    if (bindings := find_bindings()) is None or not bindings.tested:
-        require_engine(rig.resolve())
-    plan, preset_sampling = plan_to_launch(source, rig, request, Engine(python=True), replan=replan)
+    launchable = ready_to_launch(launch.wanted(source, rig, request), python_first=True, needs_replies=True)
+    launchable = replace(launchable, sampling={**launchable.sampling, **chosen})
     prompt = _single_prompt(prompt)
-    view.show_ignored_flags(plan)
-    with view.loading(plan, show_bar=not verbose) as on_progress:
-        llama = load_llama(plan, on_progress=on_progress, on_log=view.show_log if verbose else None)
-
-    from runtime.python_engine.chat import Chat
-    from runtime.python_engine.engine_log import before_abort
-
-    before_abort(view.show_abort_and_exit)
-    with contextlib.closing(llama):
-        chat = Chat(llama, {**preset_sampling, **chosen}, system, max_tokens)
+    load = _on_llama_server if launchable.program else _on_python
+    with load(launchable, verbose=verbose) as responder:
+        chat = Chat(responder, system, max_tokens)
         if prompt is None:
             _converse(chat)
         elif not _answer(chat, prompt):
             raise typer.Exit(_INTERRUPTED)
+
+
+@contextlib.contextmanager
+def _on_python(launchable: Launchable, *, verbose: bool) -> Iterator[Responder]:
+    view.show_ignored_flags(launchable.plan)
+    with view.loading(launchable, show_bar=not verbose) as on_progress:
+        llama = load_llama(launchable.plan, on_progress=on_progress, on_log=view.show_log if verbose else None)
+
+    from runtime.python_engine.engine_log import before_abort
+    from runtime.python_engine.responder import PythonResponder
+
+    before_abort(view.show_abort_and_exit)
+    with contextlib.closing(llama):
+        yield PythonResponder(llama, launchable.sampling)
+
+
+@contextlib.contextmanager
+def _on_llama_server(launchable: Launchable, *, verbose: bool) -> Iterator[Responder]:
+    from runtime.serve.client import client_for
+    from runtime.serve.engines import Service, service_findings
+    from runtime.serve.responder import ServerResponder
+    from runtime.serve.server import serving
+
+    service = Service(launchable.program, private_endpoint(), sampling=launchable.sampling)
+    show_findings(service_findings(launchable.plan, service))
+    on_line = show_log_line if verbose else lambda line: None
+    with contextlib.ExitStack() as stack:
+        with view.loading(launchable, show_bar=not verbose):
+            child, plan = stack.enter_context(serving(launchable.plan, service, on_line, show_retry))
+        client = stack.enter_context(client_for(service.endpoint))
+        context = plan.launch.settings.n_ctx_seq
+        # llama-server holds a conversation to the length that the model was trained for.
+        yield ServerResponder(child, client, min(context, plan.job.model.context_length or context))
 
 
 def _single_prompt(prompt: str | None) -> str | None:
@@ -65,13 +98,21 @@ def _single_prompt(prompt: str | None) -> str | None:
     if prompt is None and sys.stdin is not None:
         if sys.stdin.isatty():
             return None
-        prompt = sys.stdin.buffer.read().decode(errors="replace").removesuffix("\n")
+        prompt = _piped_text()
     if not prompt or prompt.isspace():
         raise InputError("The prompt is empty. Give --prompt TEXT, pipe one in, or run this in a terminal to chat.")
     return prompt
 
 
-def _answer(chat: "Chat", words: str) -> bool:
+def _piped_text() -> str:
+    data = sys.stdin.buffer.read(MOST_PIPED_BYTES + 1)
+    if len(data) > MOST_PIPED_BYTES:
+        raise InputError(f"The piped prompt is over the limit of {show_size(MOST_PIPED_BYTES)}. Pipe in less.")
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
+def _answer(chat: Chat, words: str) -> bool:
     """Return False if Ctrl-C cut the reply short."""
     reply, pieces = chat.ask(words)
     view.show_forgotten(reply)
@@ -81,12 +122,16 @@ def _answer(chat: "Chat", words: str) -> bool:
     return reply.ending != "interrupted"
 
 
-def _converse(chat: "Chat") -> None:
-    view.note("Ctrl-C stops a reply. /clear starts a new conversation. /exit or Ctrl-D leaves.")
-    while (words := view.read_line()) not in (None, "/exit"):
+def _converse(chat: Chat) -> None:
+    view.note("Ctrl-C stops a reply. /help lists the commands. Ctrl-D leaves.")
+    for words in typed_turns():
+        if words == "/exit":
+            return
         if words == "/clear":
             chat.clear()
-        elif words:
+        elif is_command(words):
+            view.note(_HELP)
+        else:
             try:
                 _answer(chat, words)
             except InputError as error:

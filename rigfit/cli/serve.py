@@ -1,24 +1,15 @@
 """`rigfit serve`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from rigfit.cli.launching import EngineOption, Replan, SourceArgument, exit_on_signals, plan_to_launch
-from rigfit.cli.options import LlamaServer, RequestOptions, RigOptions, grouped
+from rigfit.cli.launching import LaunchOptions, SourceArgument, exit_on_signals, ready_to_launch
+from rigfit.cli.options import RequestOptions, RigOptions, grouped
 from rigfit.views.serve import show_findings, show_log_line, show_ready, show_retry, show_start
-from runtime.presets.folder import find_preset, names_preset
-from runtime.python_engine.load import Save, require_python_features
+from runtime.python_engine.load import Save
 from runtime.serve.endpoint import DEFAULT_HOST, choose_endpoint
-from runtime.serve.engines import (
-    EngineChoice,
-    Service,
-    choose_program,
-    require_python_server,
-    service_findings,
-    target_of,
-)
+from runtime.serve.engines import Service, require_python_server, service_findings
 from runtime.serve.typed_flags import check_typed_flags
 
 
@@ -32,6 +23,7 @@ def serve(
     source: SourceArgument,
     rig: RigOptions,
     request: RequestOptions,
+    launch: LaunchOptions,
     flags: Annotated[
         list[str] | None, typer.Argument(metavar="[-- FLAGS]", help="More llama-server flags, for this launch.")
     ] = None,
@@ -44,12 +36,9 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, _option("--allow-origin", "ORIGIN", "Repeatable: a web page that may call the server.")
     ] = None,
-    engine: EngineOption = EngineChoice.AUTO,
-    llama_server: LlamaServer = None,
     save_state: Annotated[
         Save, _option("--save-state", None, "When the Python engine saves a conversation to RAM.")
     ] = "lazy",
-    replan: Replan = False,
 ) -> None:
     """Serve a model or preset over an OpenAI-compatible API, placed as planned."""
     from runtime.serve.server import serving
@@ -57,15 +46,13 @@ def serve(
     endpoint = choose_endpoint(host, port, key_file=api_key_file, no_auth=no_auth, origins=tuple(allow_origin or ()))
     typed = tuple(flags or ())
     show_findings(check_typed_flags(typed))
-    program = choose_program(engine, llama_server)
-    if program is None:
+    wanted = launch.wanted(source, rig, request)
+    launchable = ready_to_launch(wanted)
+    if launchable.program is None:
         require_python_server()
-        require_python_features(request.resolve())
-    plan, sampling = plan_to_launch(
-        source, rig, request, target_of(program), replan=replan, llama_server=llama_server if program else None
-    )
-    alias = Path(find_preset(source)).stem if names_preset(source) else None
-    service = Service(program, endpoint, alias, sampling, typed, save_state)
+    plan = launchable.plan
+    alias = wanted.preset.name if wanted.preset else None
+    service = Service(launchable.program, endpoint, alias, launchable.sampling, typed, save_state)
     show_findings(service_findings(plan, service))
     show_start(plan, service)
     with serving(plan, service, show_log_line, show_retry) as (child, plan):

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 from rich.text import Text
@@ -17,11 +17,9 @@ from fit.plan import Plan
 from fit.units import show_size
 from rigfit.views.console import console, plain
 from rigfit.views.findings import findings_list
+from runtime.chat import Reply
+from runtime.launch import Launchable
 
-if TYPE_CHECKING:
-    from runtime.python_engine.chat import Reply
-
-_MARK = "> "
 # Each flush wakes the reader, which takes a core from the engine. This is too short to see.
 _FLUSH_INTERVAL_S = 0.04
 
@@ -37,7 +35,7 @@ def warn(text: str) -> None:
 
 def show_ignored_flags(plan: Plan) -> None:
     if flags := plan.launch.extra_args:
-        warn(f"These llama-server flags apply only to `rigfit serve`: {' '.join(flags)}")
+        warn(f"llama-cpp-python ignores these llama-server flags: {' '.join(flags)}")
 
 
 def show_log(text: str) -> None:
@@ -51,40 +49,27 @@ def show_abort_and_exit(error: Exception) -> NoReturn:
 
 
 @contextlib.contextmanager
-def loading(plan: Plan, *, show_bar: bool) -> Iterator[Callable[[float], None]]:
-    started, screen = time.monotonic(), console(stderr=True)
+def loading(launchable: Launchable, *, show_bar: bool) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes the share loaded. Until it is called, the bar only shows that time passes."""
+    started = time.monotonic()
+    screen = console(stderr=True)
     columns = ("Loading", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=screen, transient=True, disable=not (show_bar and screen.is_terminal)) as progress:
-        task = progress.add_task("", total=1)
-        yield lambda share: progress.update(task, completed=share)
+        task = progress.add_task("", total=None)
+        yield lambda share: progress.update(task, completed=share, total=1)
+    plan = launchable.plan
     weights = ", ".join(f"{use.name} {show_size(use.weights_bytes)}" for use in plan.devices)
-    context = plan.launch.settings.n_ctx_seq
-    note(f"Loaded {plan.job.model.name} in {time.monotonic() - started:.1f} s. Context {context}. Weights: {weights}.")
+    engine = "llama-server" if launchable.program else "llama-cpp-python"
+    note(
+        f"Loaded {plan.job.model.name} in {time.monotonic() - started:.1f} s with {engine}. "
+        f"Context {plan.launch.settings.n_ctx_seq}. Weights: {weights}."
+    )
 
 
-def read_line() -> str | None:
-    """Return None at the end of input. Ctrl-C drops the line, as in a shell."""
-    try:
-        if not sys.stdout.isatty():  # `input` would put its mark among the replies
-            sys.stderr.write(_MARK)
-            sys.stderr.flush()
-            return input().strip()
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (importing it gives `input` editing and history)
-        return input(_MARK).strip()
-    except KeyboardInterrupt:
-        note("\n/exit or Ctrl-D leaves.")
-        return ""
-    except EOFError:
-        sys.stderr.write("\n")
-        return None
-
-
-def show_forgotten(reply: "Reply") -> None:
+def show_forgotten(reply: Reply) -> None:
     if count := reply.forgotten_turns:
-        warn(
-            f"The context is nearly full, so the model forgets the oldest {f'{count} turns' if count > 1 else 'turn'}."
-        )
+        turns = f"{count} turns" if count > 1 else "turn"
+        warn(f"The context is nearly full, so the model forgets the oldest {turns}.")
 
 
 def show_pieces(pieces: Iterable[str]) -> None:
@@ -98,7 +83,7 @@ def show_pieces(pieces: Iterable[str]) -> None:
             flushed = now
 
 
-def show_ending(reply: "Reply") -> None:
+def show_ending(reply: Reply) -> None:
     print(end="" if reply.text.endswith("\n") else "\n", flush=True)
     if reply.ending == "context":
         warn("The reply was cut off, because the context is full. A larger --ctx gives it more room.")

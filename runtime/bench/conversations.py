@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fit.plan import Plan
 from gguf_tools.errors import InputError
+from runtime.chat import Chat
 from runtime.python_engine.load import Save, load_llama
 
 TURNS = 4
@@ -42,8 +43,8 @@ def replay(plan: Plan, conversations: int, save: Save = "lazy") -> ReplayResult:
 
     import numpy as np
 
-    from runtime.python_engine.chat import Chat
     from runtime.python_engine.prompt_cache.store import common_length
+    from runtime.python_engine.responder import PythonResponder
 
     chance = random.Random(0)
 
@@ -53,7 +54,8 @@ def replay(plan: Plan, conversations: int, save: Save = "lazy") -> ReplayResult:
 
     try:
         system = prose(2 * length)
-        chats = [Chat(llama, {"temperature": 0}, system, _REPLY_TOKENS) for _ in range(conversations)]
+        responder = PythonResponder(llama, {"temperature": 0})
+        chats = [Chat(responder, system, _REPLY_TOKENS) for _ in range(conversations)]
         computed, possible, waits = [np.empty(0, np.intc)], 0, []
         for _ in range(TURNS):
             for chat in chance.sample(chats, conversations):

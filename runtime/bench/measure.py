@@ -13,9 +13,11 @@ from gguf_tools.errors import EngineError
 from runtime.bench.workload import BenchWork, Measurement, filled, long_enough, steady_rate
 from runtime.rigs.rpc import require_workers
 from runtime.serve.child import Child
-from runtime.serve.endpoint import Endpoint
-from runtime.serve.engines import Service, python_invocation
-from runtime.serve.server import client_for, explained, some_tokens, started
+from runtime.serve.client import client_for, events_in, explained
+from runtime.serve.endpoint import Endpoint, private_endpoint
+from runtime.serve.engines import Service
+from runtime.serve.handover import python_process
+from runtime.serve.server import some_tokens, started
 
 RESULT_MARK = "rigfit-measurement "
 
@@ -36,7 +38,7 @@ def _left(deadline: float | None) -> float | None:
 def _on_python(plan: Plan, work: BenchWork, deadline: float | None) -> Result:
     require_workers(plan.job.rig, plan.launch.placement)
     lines: list[str] = []
-    with Child(python_invocation("runtime.bench.worker", plan, dataclasses.asdict(work)), lines.append) as child:
+    with Child(python_process("runtime.bench.worker", plan, dataclasses.asdict(work)), lines.append) as child:
         if child.wait(_left(deadline)) is None:
             raise TimeoutError
         results = [line.partition(RESULT_MARK)[2] for line in lines if RESULT_MARK in line]
@@ -49,7 +51,7 @@ def _on_python(plan: Plan, work: BenchWork, deadline: float | None) -> Result:
 def _on_llama_server(plan: Plan, program: Path, work: BenchWork, deadline: float | None) -> Result:
     # A preset's extra flags may cap a reply or turn prompt reuse off, and none bears on speed.
     plan = dataclasses.replace(plan, launch=dataclasses.replace(plan.launch, extra_args=()))
-    service = Service(program, Endpoint().claimed())
+    service = Service(program, private_endpoint())
     with started(plan, service, lambda line: None, deadline) as child, explained(child):
         return _time_server(service.endpoint, some_tokens(plan, work.depth + work.prompt), work, deadline)
 
@@ -68,12 +70,9 @@ def _time_server(endpoint: Endpoint, tokens: list[int], work: BenchWork, deadlin
         prompt = tokens[: work.depth + work.prompt]
         timed = {**common, "prompt": prompt, "n_predict": work.reply, "stream": True, "timings_per_token": True}
         with client.stream("POST", "/completion", json=timed, timeout=_left(deadline)) as response:
-            if response.is_error:
-                response.read()
-                response.raise_for_status()
-            for line in response.iter_lines():
+            for event in events_in(response):
                 _left(deadline)
-                if line.startswith("data: {") and (timings := json.loads(line[6:]).get("timings")):
+                if timings := event.get("timings"):
                     seconds[timings["predicted_n"]] = timings["predicted_ms"] / 1000
                     prefill_tps = timings["prompt_per_second"]
                 if long_enough(list(seconds.items())):

@@ -10,7 +10,7 @@ from gguf_tools.errors import RigfitError
 from runtime.bench.measure import RESULT_MARK
 from runtime.bench.workload import BenchWork, Measurement, filled, long_enough, steady_rate
 from runtime.python_engine.load import load_llama
-from runtime.serve.engines import receive_order
+from runtime.serve.handover import receive_order
 from runtime.serve.server import some_tokens
 
 

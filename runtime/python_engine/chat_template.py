@@ -6,8 +6,7 @@ import llama_cpp
 from llama_cpp.llama_chat_format import CHATML_CHAT_TEMPLATE, Jinja2ChatFormatter
 
 from gguf_tools.errors import InputError
-
-Message = dict[str, str]  # "role" and "content"
+from runtime.chat import Message
 
 
 class ChatTemplate:

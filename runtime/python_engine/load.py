@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,6 +17,7 @@ from gguf_tools.errors import DoesNotFitError, EngineError, InputError
 from runtime.engine.bindings import TESTED_VERSIONS, find_bindings
 from runtime.engine.install import install_command
 from runtime.models.download import ensure_local
+from runtime.python_engine.drafting import DRAFTING_DROPPED, plan_without_drafting
 from runtime.python_engine.keywords import check_keywords
 from runtime.rigs.numa import apply_policy
 from runtime.rigs.rpc import require_workers
@@ -43,7 +45,10 @@ def load_llama(
         raise InputError(f'save must be "lazy" or "eager", not {save!r}.')
     check_keywords(llama_kwargs, plan.job.request)
     _require_fit(plan)
-    require_python_features(plan.job.request)
+    refuse_projector(plan.job.request)
+    if plan.launch.settings.draft_tokens:
+        warnings.warn(DRAFTING_DROPPED.message, stacklevel=3)
+        plan = plan_without_drafting(plan)
     require_engine(plan.job.rig)
     _require_ram(plan)
     require_workers(plan.job.rig, plan.launch.placement)
@@ -51,6 +56,8 @@ def load_llama(
     if missing := [file for file in (path, *adapters) if not file.exists()]:
         raise InputError(f"{missing[0]} is no longer there. Plan again from where it is now.")
     os.environ.update(plan.env)  # a backend reads its variables once, when the engine first lists devices
+    for name in plan.unset:
+        os.environ.pop(name, None)
     apply_policy(plan.launch.settings.numa)
 
     from runtime.python_engine import engine_log
@@ -88,9 +95,6 @@ def _require_ram(plan: Plan) -> None:
         )
 
 
-def require_python_features(request: Request) -> None:
-    wanted = {"a projector (--mmproj)": request.mmproj, "a draft model (--draft)": request.draft, "--mtp": request.mtp}
-    if names := [name for name, value in wanted.items() if value]:
-        raise InputError(
-            f"The Python engine cannot run {' or '.join(names)} as planned. Use `rigfit serve` with llama-server."
-        )
+def refuse_projector(request: Request) -> None:
+    if request.mmproj:
+        raise InputError("The Python engine cannot run a projector (--mmproj). Use `rigfit serve` with llama-server.")

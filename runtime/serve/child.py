@@ -1,24 +1,27 @@
 """An engine in a process of its own, which is watched, and which never outlives rigfit."""
 
 import contextlib
-import ctypes
+import functools
+import math
 import os
 import re
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Any, Self
 
 from fit.launch import NumaPolicy
 from gguf_tools.errors import EngineError
+from runtime.process_tree import ProcessTree
 from runtime.rigs.numa import apply_policy
 
 STOP_GRACE_S = 5.0  # llama-server waits for open streams before it exits
-_PR_SET_PDEATHSIG = 1  # linux/prctl.h
+_WAKE_S = 0.25  # on Windows, Ctrl-C does not interrupt a wait
 _KILLED = -9  # by the kernel's out-of-memory killer, most likely
 _NO_MEMORY = re.compile(
     # The engine's wordings: ggml-alloc.c, llama-model.cpp, ggml-cuda.cu, and Vulkan's result codes.
@@ -50,78 +53,75 @@ class ProcessSpec:
     env: Mapping[str, str] = field(repr=False)
     stdin: str = field(default="", repr=False)  # for what must not show in a process list
     numa: NumaPolicy | None = None  # to apply here, in place of numactl
-    secret: str | None = field(default=None, repr=False)
+    secret: str | None = field(default=None, repr=False)  # blanked in the log
+    private_files: bool = False  # only this user may read the files that it writes
 
 
-def _preparation(numa: NumaPolicy | None) -> Callable[[], None] | None:
-    """Return what the new process does before it becomes the engine. Only Linux has these calls."""
-    if sys.platform != "linux":
-        return None
-    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
-
-    def prepare() -> None:
-        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # for when rigfit is killed with no chance to clean up
-        if os.getppid() != parent:
-            os._exit(1)
-        if numa:
-            apply_policy(numa)
-
-    return prepare
+def _start(spec: ProcessSpec) -> ProcessTree:
+    keywords: dict[str, Any] = {}
+    if spec.numa and sys.platform == "linux":
+        keywords["preexec_fn"] = functools.partial(apply_policy, spec.numa)
+    if spec.private_files and os.name == "posix":
+        keywords["umask"] = 0o077
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    try:
+        return ProcessTree(spec.command, env=spec.env, **pipes, **keywords)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise EngineError(f"Could not start {spec.command[0]}: {error}") from None
 
 
 class Child:
-    """Use it in a `with` block, on a thread that lasts as long as it does: Linux ties the kill to that thread."""
+    """Use it in a `with` block. `on_line` is given each line of its log, on another thread."""
 
-    def __init__(self, invocation: ProcessSpec, on_line: Callable[[str], None]) -> None:
-        self._invocation, self._on_line = invocation, on_line
+    def __init__(self, spec: ProcessSpec, on_line: Callable[[str], None]) -> None:
+        self._spec = spec
+        self._on_line = on_line
         self._tail: deque[str] = deque(maxlen=6)
         self._refusal: str | None = None
         self._no_memory: deque[str] = deque(maxlen=50)
-        try:
-            self._process = subprocess.Popen(
-                invocation.command,
-                env=invocation.env,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # a group of its own, so that a wrapper script's children are stopped too
-                preexec_fn=_preparation(invocation.numa),
-            )
-        except (OSError, subprocess.SubprocessError) as error:
-            raise EngineError(f"Could not start {invocation.command[0]}: {error}") from None
+        self._tree = _start(spec)
+        self._process = self._tree.process
         self._reader = threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True)
         self._reader.start()
         assert self._process.stdin is not None
         with contextlib.suppress(OSError), self._process.stdin as pipe:  # if it has died, `check` says why
-            pipe.write(invocation.stdin.encode())
+            pipe.write(spec.stdin.encode())
 
-    def __enter__(self) -> "Child":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._signal(gently=True)
+            self._tree.terminate()
             self.wait(STOP_GRACE_S)
         finally:
-            self._signal(gently=False)
-            self.wait()
+            self._tree.close()
+            self._reader.join(1)
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
 
     def wait(self, timeout: float | None = None) -> int | None:
         """Return the exit status once all output is read, or None if it still runs."""
-        try:
-            status = self._process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            return None
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while self.running:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return None
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(min(left, _WAKE_S))
         self._reader.join(1)
-        return status
+        return self._process.returncode
 
     def check(self) -> None:
         """Raise if it has exited, or if an allocation has failed: a server may answer all the same, for a while."""
-        if self.wait(0) is not None or self._no_memory:
+        if not self.running or self._no_memory:
             self.wait(0.2)  # the lines that follow name the device
             raise self.failure()
 
     def failure(self) -> EngineError:
+        """Return why it failed, as far as its log and exit status tell."""
         status = self._process.returncode
         if self._no_memory:
             return OutOfMemoryError(list(self._no_memory))
@@ -129,28 +129,23 @@ class Child:
             return OutOfMemoryError(["it was killed, as the kernel does when RAM runs out"])
         if self._refusal:
             return EngineError(f"llama-server refused its arguments: {self._refusal}")
-        how = f"with status {status}" if status is None or status >= 0 else f"on {signal.Signals(-status).name}"
+        how = f"with status {status}"
+        if status is not None and status < 0:
+            how = f"on {signal.Signals(-status).name}"
         return EngineError("\n  ".join([f"The engine stopped {how}. Its last words:", *self._tail]))
 
-    def _signal(self, *, gently: bool) -> None:
-        if sys.platform == "win32":
-            self._process.kill()
-        else:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGTERM if gently else signal.SIGKILL)
-
     def _read(self, output: IO[bytes]) -> None:
-        secret = self._invocation.secret
         # A model may be called anything, "out of memory" too.
-        paths = [word for word in self._invocation.command if os.sep in word]
+        paths = re.compile("|".join(re.escape(word) for word in self._spec.command if os.sep in word))
         with output:
             for raw in output:
                 line = raw.decode(errors="replace").rstrip()
-                line = line.replace(secret, "[API key]") if secret else line
+                if self._spec.secret:
+                    line = line.replace(self._spec.secret, "[API key]")
                 self._tail.append(line)
                 if _REFUSAL.match(line):
                     self._refusal = line
-                if tells_of_no_memory(re.sub("|".join(map(re.escape, paths)), "", line)):
+                if tells_of_no_memory(paths.sub("", line)):
                     self._no_memory.append(line)
                 with contextlib.suppress(OSError):  # a closed log must not leave the engine blocked on its pipe
                     self._on_line(line)

@@ -2,8 +2,10 @@
 
 import errno
 import ipaddress
+import json
 import os
 import re
+import secrets
 import socket
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,6 +23,7 @@ class Endpoint:
     port: int = 0  # 0: any free one
     key: str | None = field(default=None, repr=False)
     origins: tuple[str, ...] = ()  # web pages that may call it
+    private: bool = False  # only rigfit calls it
 
     @property
     def loopback(self) -> bool:
@@ -29,7 +32,9 @@ class Endpoint:
     @property
     def allowed_origins(self) -> tuple[str, ...]:
         """A key keeps strangers' pages out by itself. Without one, only the pages that were named get in."""
-        return self.origins or (("*",) if self.key else ())
+        if self.key and not self.origins:
+            return ("*",)
+        return self.origins
 
     @property
     def url(self) -> str:
@@ -57,6 +62,11 @@ class Endpoint:
             raise InputError(f"Cannot listen on {self.host} port {self.port}: {reason}.") from None
 
 
+def private_endpoint() -> Endpoint:
+    """Return one for a server that only rigfit calls. Its key keeps other users and web pages out."""
+    return Endpoint(key=secrets.token_hex(16), private=True).claimed()
+
+
 def choose_endpoint(
     host: str, port: int, *, key_file: str | None = None, no_auth: bool = False, origins: tuple[str, ...] = ()
 ) -> Endpoint:
@@ -79,7 +89,8 @@ def _address(host: str) -> str:
 
 def _key(key_file: str | None) -> str | None:
     variable = next((name for name in KEY_VARIABLES if os.environ.get(name)), None)
-    key_file = key_file or (None if variable else os.environ.get(KEY_FILE_VARIABLE))
+    if not key_file and not variable:
+        key_file = os.environ.get(KEY_FILE_VARIABLE)
     if key_file:
         where, key = key_file, _key_in(Path(key_file).expanduser())
     elif variable:
@@ -98,8 +109,7 @@ def _key_in(path: Path) -> str:
             data = file.read(4096)
     except OSError as error:
         raise InputError(f"Cannot read the API key from {path}: {error.strerror}.") from None
-    utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # what `>` writes in Windows PowerShell
-    return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").strip()
+    return data.decode(json.detect_encoding(data), errors="replace").strip()
 
 
 def _origin(text: str) -> str:

@@ -1,62 +1,41 @@
-"""How each engine is started on a plan."""
+"""How each engine's server is started on a plan."""
 
 import importlib.util
-import json
 import os
 import shutil
-import sys
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 from pathlib import Path
-from typing import Any
 
 from fit.codes import Code
 from fit.findings import Finding, warning
+from fit.launch import NumaPolicy
 from fit.llamacpp.engine import Engine
+from fit.llamacpp.sampling import sampling_flags
 from fit.plan import Plan
-from gguf_tools.errors import EngineError, InputError
-from runtime.engine.bindings import find_bindings
-from runtime.engine.llama_server import find_llama_server, read_engine
-from runtime.presets.export import with_sampling
-from runtime.presets.preset import preset_of
-from runtime.python_engine.load import Save, require_engine
-from runtime.rigs.resolve import resolve_rig
+from gguf_tools.errors import EngineError
+from runtime.engine.llama_server import server_command
+from runtime.python_engine.load import Save
 from runtime.serve.child import ProcessSpec
 from runtime.serve.endpoint import Endpoint
-from runtime.serve.inherited import clean_environment, without_keys
+from runtime.serve.handover import python_process
+from runtime.serve.inherited import clean_environment
 
-_ROOT = Path(__file__).resolve().parents[2]
-_PYTHON_SERVER_NEEDS = ("fastapi", "uvicorn", "sse_starlette", "starlette_context", "pydantic_settings")
-
-
-class EngineChoice(StrEnum):
-    AUTO = "auto"
-    PYTHON = "python"
-    LLAMA_SERVER = "llama-server"
+_PYTHON_SERVER_NEEDS = ("starlette", "uvicorn")
 
 
 @dataclass(frozen=True)
 class Service:
     """What a server is asked for, besides the plan."""
 
-    program: Path | None  # llama-server; None for llama-cpp-python's server
+    program: Path | None  # llama-server; None for the Python engine
     endpoint: Endpoint
     alias: str | None = None  # the model's name for clients; by default its file's
     sampling: Mapping[str, float | int] = field(default_factory=dict)
-    flags: tuple[str, ...] = ()  # for llama-server, as the user typed them
+    flags: tuple[str, ...] = ()  # for llama-server, after the plan's
     save: Save = "lazy"  # when the Python engine saves a conversation to RAM
-
-
-def choose_program(choice: EngineChoice, llama_server: str | None) -> Path | None:
-    """Return the llama-server to use, or None for the Python engine."""
-    program = None if choice is EngineChoice.PYTHON else find_llama_server(llama_server)
-    if program is None and choice is EngineChoice.LLAMA_SERVER:
-        raise InputError("There is no llama-server on PATH. Pass --llama-server PATH, or --engine python.")
-    if program is None and find_bindings() is None:
-        require_engine(resolve_rig())
-    return program
+    conversations_folder: Path | None = None  # where it may write conversations, when it is asked to
+    env: Mapping[str, str] = field(default_factory=dict)  # for llama-server, beside the plan's
 
 
 def require_python_server() -> None:
@@ -66,82 +45,87 @@ def require_python_server() -> None:
         )
 
 
-def target_of(program: Path | None) -> Engine:
-    return read_engine(program) if program else Engine(python=True)
-
-
 def service_findings(plan: Plan, service: Service) -> list[Finding]:
     """Return where the server will differ from what the user may expect."""
-    endpoint, findings = service.endpoint, []
-    if not endpoint.loopback and not endpoint.key:
+    if service.program:
+        return access_findings(service.endpoint, plan.job.engine) + clean_environment(os.environ)[1]
+    findings = access_findings(service.endpoint, Engine(python=True))
+    if ignored := [*plan.launch.extra_args, *service.flags]:
+        message = f"llama-cpp-python's server ignores llama-server flags: {' '.join(ignored)}"
+        findings.append(warning(Code.FLAGS_IGNORED, message, "Pass --llama-server PATH to use them."))
+    if plan.launch.settings.n_parallel > 1:
+        message = "llama-cpp-python's server answers one request at a time, whatever --parallel says."
+        findings.append(warning(Code.ONE_AT_A_TIME, message, "Pass --llama-server PATH to answer several at once."))
+    return findings
+
+
+def access_findings(endpoint: Endpoint, engine: Engine) -> list[Finding]:
+    """Return warnings of who can call a server that has no key."""
+    if endpoint.key:
+        return []
+    findings = []
+    if not endpoint.loopback:
         findings.append(warning(Code.NO_API_KEY, f"Anyone who can reach port {endpoint.port} can use this server."))
-    if service.program is None:
-        if ignored := [*plan.launch.extra_args, *service.flags]:
-            message = f"llama-cpp-python's server ignores llama-server flags: {' '.join(ignored)}"
-            findings.append(warning(Code.FLAGS_IGNORED, message, "Pass --llama-server PATH to use them."))
-        if plan.launch.settings.n_parallel > 1:
-            message = "llama-cpp-python's server answers one request at a time, whatever --parallel says."
-            findings.append(warning(Code.ONE_AT_A_TIME, message, "Pass --llama-server PATH to answer several at once."))
-        return findings
-    if not endpoint.key and not plan.job.engine.restricts_origins:
+    if not engine.restricts_origins:
         message = "This llama-server answers any web page that is open in a browser here."
         findings.append(warning(Code.ANY_ORIGIN, message, "Set an API key, or use a newer llama-server."))
-    return findings + clean_environment(os.environ)[1]
+    return findings
 
 
-def server_invocation(plan: Plan, service: Service) -> ProcessSpec:
+def server_process(plan: Plan, service: Service) -> ProcessSpec:
+    """Return how to start the service's engine on the plan."""
     if service.program:
-        return _llama_server(plan, service, service.program)
-    alias = service.alias or Path(plan.job.model.path).name
-    order = {
-        "endpoint": vars(service.endpoint),
-        "alias": alias,
-        "sampling": dict(service.sampling),
-        "save": service.save,
-    }
-    return replace(python_invocation("runtime.serve.python_worker", plan, order), secret=service.endpoint.key)
+        spec = llama_server_process(
+            service.program,
+            plan.job.engine,
+            _model_flags(plan, service),
+            service.endpoint,
+            {**plan.environment(os.environ), **service.env},
+            plan.launch.settings.numa,
+        )
+    else:
+        order = {
+            "endpoint": vars(service.endpoint),
+            "alias": service.alias or Path(plan.job.model.path).name,
+            "sampling": dict(service.sampling),
+            "save": service.save,
+            "conversations_folder": service.conversations_folder and str(service.conversations_folder),
+        }
+        spec = python_process("runtime.serve.python_worker", plan, order)
+    return replace(spec, secret=service.endpoint.key, private_files=service.conversations_folder is not None)
 
 
-def _llama_server(plan: Plan, service: Service, program: Path) -> ProcessSpec:
-    endpoint = service.endpoint
-    environment = {**clean_environment(os.environ)[0], **plan.env}
-    flags = [*with_sampling(plan, service.sampling).argv, *service.flags]
-    flags += ["--host", endpoint.host, "--port", str(endpoint.port), *_cors_flags(endpoint, plan.job.engine)]
+def _model_flags(plan: Plan, service: Service) -> list[str]:
+    extra_args = (*sampling_flags(service.sampling), *plan.launch.extra_args, *service.flags)
+    flags = replace(plan, launch=replace(plan.launch, extra_args=extra_args)).argv
     if service.alias and not {"-a", "--alias"} & set(flags):
         flags += ["--alias", service.alias]
+    return flags
+
+
+def llama_server_process(
+    program: Path,
+    engine: Engine,
+    flags: Sequence[str],
+    endpoint: Endpoint,
+    env: Mapping[str, str],
+    numa: NumaPolicy,
+) -> ProcessSpec:
+    """Return how to start llama-server on the endpoint, with its key and origins.
+
+    `flags` may be a router's. `env` is the whole environment, from which settings and keys are taken out here.
+    """
+    environment = clean_environment(env)[0]
+    command = [*server_command(program), *flags, "--host", endpoint.host, "--port", str(endpoint.port)]
+    origins = endpoint.allowed_origins
+    if engine.restricts_origins and "*" not in origins:
+        command += ["--cors-origins", ",".join(origins) or "localhost"]
     stdin = ""
     if endpoint.key and os.name == "posix":  # `ps e` shows a process's environment
-        flags, stdin = [*flags, "--api-key-file", "/dev/stdin"], endpoint.key + "\n"
+        command += ["--api-key-file", "/dev/stdin"]
+        stdin = endpoint.key + "\n"
     elif endpoint.key:
         environment["LLAMA_API_KEY"] = endpoint.key
-    prefix = plan.prefix if plan.prefix and shutil.which(plan.prefix[0]) else []
-    numa = plan.launch.settings.numa if plan.prefix and not prefix else None
-    return ProcessSpec((*prefix, str(program), *flags), environment, stdin, numa, endpoint.key)
-
-
-def _cors_flags(endpoint: Endpoint, engine: Engine) -> Sequence[str]:
-    origins = endpoint.allowed_origins
-    if "*" in origins or not engine.restricts_origins:
-        return ()
-    return "--cors-origins", ",".join(origins) or "localhost"
-
-
-def python_invocation(module: str, plan: Plan, order: Mapping[str, object]) -> ProcessSpec:
-    """Start one of rigfit's modules on a plan. It calls `receive_order` to get both."""
-    from runtime.presets.writing import preset_bytes
-
-    # -P keeps the working directory, which may well hold a `runtime` of its own, off the path.
-    start = f"import runpy, sys; sys.path.append({str(_ROOT)!r}); runpy.run_module({module!r}, run_name='__main__')"
-    stdin = json.dumps({**order, "preset": preset_bytes(preset_of("launch", plan)).decode()})
-    environment = {**without_keys(os.environ), **plan.env}
-    environment.pop("CONFIG_FILE", None)  # it would replace every setting (llama_cpp/server/app.py, create_app)
-    return ProcessSpec((sys.executable, "-P", "-u", "-c", start), environment, stdin)
-
-
-def receive_order() -> tuple[Plan, dict[str, Any]]:
-    from runtime.presets.reading import preset_from_table
-    from runtime.presets.restore import handed_over
-    from runtime.userfile import Source
-
-    order = json.load(sys.stdin)
-    return handed_over(preset_from_table(tomllib.loads(order.pop("preset")), Source("the plan"), Path.cwd())), order
+    if numa.prefix and not shutil.which(numa.prefix[0]):
+        return ProcessSpec(tuple(command), environment, stdin, numa, endpoint.key)
+    return ProcessSpec((*numa.prefix, *command), environment, stdin, None, endpoint.key)

@@ -18,7 +18,7 @@ from runtime.python_engine.gateway import Completions, OriginGuard, explained, u
 from runtime.python_engine.load import load_llama
 from runtime.serve.child import tells_of_no_memory
 from runtime.serve.endpoint import Endpoint
-from runtime.serve.engines import receive_order
+from runtime.serve.handover import receive_order
 from runtime.serve.server import trial_prompt
 
 

@@ -1,0 +1,199 @@
+"""From MODEL or PRESET to a plan that this machine can load: `run`, `serve` and `bench` all start here."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from pathlib import Path
+
+from fit.codes import Code
+from fit.findings import Finding, warning
+from fit.hardware.rig import Rig
+from fit.llamacpp.engine import Engine
+from fit.plan import Plan
+from fit.request import Request
+from gguf_tools.errors import EngineError, InputError
+from gguf_tools.model import Model
+from runtime.engine.bindings import find_bindings
+from runtime.engine.findings import engine_findings
+from runtime.engine.listing import engine_listing
+from runtime.engine.llama_server import find_llama_server, read_engine
+from runtime.named_cards import cards_here
+from runtime.planning import plan_job, prepare_job
+from runtime.presets.drift import with_cores_here
+from runtime.presets.folder import preset_folder
+from runtime.presets.preset import Preset
+from runtime.presets.restore import plan_from_preset
+from runtime.python_engine import drafting
+from runtime.python_engine.load import refuse_projector, require_engine
+from runtime.rigs.resolve import resolve_rig
+
+
+class EngineChoice(StrEnum):
+    AUTO = "auto"
+    PYTHON = "python"
+    LLAMA_SERVER = "llama-server"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the user asks to launch."""
+
+    source: str
+    preset: Preset | None  # if `source` names one
+    request: Request  # the preset's, with the options laid over it
+    described_rig: Callable[[str | None], Rig] | None = None  # if options describe one; takes the llama-server's path
+    engine: EngineChoice = EngineChoice.AUTO
+    llama_server: str | None = None
+    replan: bool = False
+
+    def rig(self, program: Path | None) -> Rig:
+        """Return the rig that the options describe, or else this machine as that llama-server sees it."""
+        if self.described_rig:
+            return self.described_rig(_text(program))
+        return resolve_rig(llama_server=_text(program))
+
+
+@dataclass(frozen=True)
+class Launchable:
+    plan: Plan
+    program: Path | None  # the llama-server; None for llama-cpp-python
+    sampling: Mapping[str, float | int] = field(default_factory=dict)  # the preset's, by `Llama`'s names
+
+
+def prepare_launch(wanted: Wanted, *, python_first: bool = False) -> Launchable:
+    """Choose the engine, and plan for it. The plan may not fit, and its files may not be on disk yet."""
+    program, findings = choose_program(wanted, python_first=python_first)
+    if program is None:
+        wanted, dropped = _for_python(wanted)
+        findings += dropped
+    engine = read_engine(program) if program else Engine(python=True)
+    plan = _plan(wanted, engine, program)
+    plan = replace(plan, findings=(*findings, *plan.findings))
+    sampling = wanted.preset.sampling if wanted.preset else {}
+    return Launchable(with_cores_here(plan), program, sampling)
+
+
+def choose_program(wanted: Wanted, *, python_first: bool = False) -> tuple[Path | None, list[Finding]]:
+    """Return the llama-server to run, or None for llama-cpp-python, and what the user should know of the choice.
+
+    An option comes first, then the preset's program, then the llama-server on PATH. With `python_first`,
+    llama-cpp-python goes before the last, if it can do all that is wanted.
+    """
+    if wanted.engine is EngineChoice.PYTHON:
+        return None, []
+    if wanted.llama_server:
+        return _runnable(find_llama_server(wanted.llama_server)), []
+    on_path = find_llama_server(None)
+    remembered, findings = _preset_program(wanted.preset, on_path)
+    if remembered or wanted.engine is EngineChoice.LLAMA_SERVER:
+        return _runnable(remembered or on_path), findings
+    if on_path is None or (python_first and _python_can_run(wanted, on_path)):
+        return None, findings
+    engine = read_engine(on_path)
+    if not engine.can_run and find_bindings():
+        return None, [*findings, *engine_findings(engine)]
+    return _runnable(on_path), findings
+
+
+def _runnable(program: Path | None) -> Path:
+    if program is None:
+        raise InputError("There is no llama-server on PATH. Pass --llama-server PATH, or --engine python.")
+    engine = read_engine(program)
+    if not engine.can_run:
+        reason = engine_findings(engine)[0]
+        raise EngineError(f"{reason.message} {reason.remedy}")
+    return program
+
+
+def _preset_program(preset: Preset | None, on_path: Path | None) -> tuple[Path | None, list[Finding]]:
+    """Return the llama-server that counted the preset, if it is still there and may be run."""
+    named = getattr(preset, "program", None)
+    if preset is None or not named:
+        return None, []
+    program = Path(named)
+    ours = preset.path is not None and preset.path.parent == preset_folder()
+    if not program.is_file():
+        problem = "which is no longer there"
+    elif ours or program == on_path:
+        return program, []
+    else:
+        problem = "but a file from outside the presets' folder may not choose a program to run"
+    message = f"The preset {preset.name} was counted by {program}, {problem}."
+    return None, [warning(Code.OTHER_PROGRAM, message, "Name a llama-server with --llama-server PATH.")]
+
+
+def _python_can_run(wanted: Wanted, program: Path) -> bool:
+    """Return whether llama-cpp-python is installed, has what the request asks for, and can drive the rig's cards."""
+    bindings = find_bindings()
+    if bindings is None or not bindings.tested:
+        return False
+    if wanted.request.mmproj or drafting.asks_for_drafting(wanted.request):
+        return False
+    if wanted.preset and not wanted.described_rig:
+        cards = [wanted.preset.rig.gpu(name) for name in wanted.preset.launch.placement.devices]
+    else:
+        cards = list(wanted.rig(program).gpus)
+    if not cards:
+        return True
+    listing = engine_listing()
+    if listing is None:
+        return False
+    local = [gpu for gpu in cards if not gpu.remote]
+    reaches_workers = local == cards or "RPC" in listing.backends
+    return reaches_workers and len(listing.devices) >= len(local)
+
+
+def _for_python(wanted: Wanted) -> tuple[Wanted, list[Finding]]:
+    """Return what llama-cpp-python can run of it. What it cannot is refused now, before a download of hours."""
+    refuse_projector(wanted.request)
+    bindings = find_bindings()
+    if bindings is None or not bindings.tested:
+        require_engine(wanted.rig(None))
+    preset = wanted.preset
+    drafts = drafting.asks_for_drafting(wanted.request) or (preset and preset.launch.settings.draft_tokens)
+    if not drafts:
+        return wanted, []
+    if preset:
+        preset = replace(
+            preset,
+            request=drafting.request_without_drafting(preset.request),
+            launch=drafting.launch_without_drafting(preset.launch),
+        )
+    request = drafting.request_without_drafting(wanted.request)
+    return replace(wanted, preset=preset, request=request), [drafting.DRAFTING_DROPPED]
+
+
+def _plan(wanted: Wanted, engine: Engine, program: Path | None) -> Plan:
+    if wanted.preset is None:
+        return plan_job(prepare_job(wanted.source, _rig_here(wanted, program), wanted.request, engine))
+    return plan_from_preset(
+        wanted.preset,
+        engine,
+        rig=_rig_here(wanted, program) if wanted.described_rig else None,
+        request=wanted.request,
+        replan=wanted.replan,
+        llama_server=_text(program),
+    )
+
+
+def _rig_here(wanted: Wanted, program: Path | None) -> Rig:
+    rig = wanted.rig(program)
+    if rig.detected or all(gpu.remote for gpu in rig.gpus):
+        return rig
+    return cards_here(rig, resolve_rig(llama_server=_text(program)))
+
+
+def with_files_on_disk(plan: Plan, fetch: Callable[[Model], Model]) -> Plan:
+    """Return the plan with each of its models as `fetch` returns it."""
+    job = replace(
+        plan.job,
+        model=fetch(plan.job.model),
+        projector=plan.job.projector and fetch(plan.job.projector),
+        draft=plan.job.draft and fetch(plan.job.draft),
+        adapters=tuple(map(fetch, plan.job.adapters)),
+    )
+    return replace(plan, job=job)
+
+
+def _text(program: Path | None) -> str | None:
+    return str(program) if program else None

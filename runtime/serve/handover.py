@@ -1,0 +1,38 @@
+"""Handing a plan to one of rigfit's own modules, in a process of its own."""
+
+import json
+import os
+import sys
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fit.plan import Plan
+from runtime.presets.preset import preset_of
+from runtime.serve.child import ProcessSpec
+from runtime.serve.inherited import without_keys
+
+_ROOT = Path(__file__).resolve().parents[2]  # the folder that holds `runtime`
+
+
+def python_process(module: str, plan: Plan, order: Mapping[str, object]) -> ProcessSpec:
+    """Return how to start the module, which calls `receive_order` to get the plan and the order."""
+    from runtime.presets.writing import preset_bytes
+
+    # -P keeps the working directory, which may well hold a `runtime` of its own, off the path.
+    start = f"import runpy, sys; sys.path.append({str(_ROOT)!r}); runpy.run_module({module!r}, run_name='__main__')"
+    stdin = json.dumps({**order, "preset": preset_bytes(preset_of("launch", plan)).decode()})
+    environment = plan.environment(without_keys(os.environ))
+    return ProcessSpec((sys.executable, "-P", "-u", "-c", start), environment, stdin)
+
+
+def receive_order() -> tuple[Plan, dict[str, Any]]:
+    """Return what `python_process` was given."""
+    from runtime.presets.reading import preset_from_table
+    from runtime.presets.restore import handed_over
+    from runtime.userfile import Source
+
+    order = json.load(sys.stdin)
+    preset = preset_from_table(tomllib.loads(order.pop("preset")), Source("the plan"), Path.cwd())
+    return handed_over(preset), order
