@@ -14,7 +14,6 @@ from fit.request import Request
 from gguf_tools.errors import EngineError, InputError
 from gguf_tools.model import Model
 from runtime.engine.bindings import find_bindings
-from runtime.engine.findings import engine_findings
 from runtime.engine.listing import engine_listing
 from runtime.engine.llama_server import find_llama_server, read_engine
 from runtime.named_cards import cards_here
@@ -93,6 +92,11 @@ def choose_program(wanted: Wanted, *, python_first: bool = False) -> tuple[Path 
     if not engine.can_run and find_bindings():
         return None, [*findings, *engine_findings(engine)]
     return _runnable(on_path), findings
+
+
+def engine_findings(engine: Engine) -> list[Finding]:
+    message = f"rigfit cannot start {engine.program}: {engine.problem or engine.fork}."
+    return [warning(Code.LLAMA_SERVER_BROKEN, message, "Name another with --llama-server.")]
 
 
 def _runnable(program: Path | None) -> Path:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from fit.codes import Code
 from fit.findings import Finding
-from fit.llamacpp.options import is_secret
+from fit.llamacpp.options import Given, is_secret
 from fit.llamacpp.read_args import read_command
+from fit.llamacpp.settings import SETTINGS
 from gguf_tools.errors import InputError
 from runtime.presets.flags import spelled_flags
 
@@ -22,6 +23,15 @@ _INSTEAD = {
     "--ssl-cert-file": _PROXY,
     "--log-disable": "rigfit reads the log for failed allocations.",
 }
+# Flags that are no row of the settings' table, with rigfit's option for each.
+_OPTIONS = {
+    "--device": "--device",
+    "--cpu-moe": "--cpu-moe",
+    "--n-cpu-moe": "--n-cpu-moe",
+    "--mmproj": "--mmproj",
+    "--lora": "--lora",
+    "-md": "--draft",
+}
 
 
 def check_typed_flags(words: Sequence[str]) -> list[Finding]:
@@ -34,9 +44,18 @@ def check_typed_flags(words: Sequence[str]) -> list[Finding]:
             raise InputError(f"The value of {given.spelling} would show in the process list. Leave it out.")
         command = read_command(given.words)
         if not command.extra_args:
-            raise InputError(
-                f"{given.spelling} is the plan's to set. Use rigfit's own option for it, before the `--`, "
-                "or see what a command of your own needs with `rigfit check`."
-            )
+            raise InputError(f"{given.spelling} changes the memory that the plan counted. {_way_to_set(given)}")
         findings += [finding for finding in command.findings if finding.code == Code.NOT_COUNTED]
     return findings
+
+
+def _way_to_set(given: Given) -> str:
+    """Return how to get what the flag does, naming only an option or a key that exists."""
+    names = (*given.option.names, *given.option.negations) if given.option else ()
+    setting = next((setting for setting in SETTINGS if setting.flag in names), None)
+    option = setting.option if setting else next((_OPTIONS[name] for name in names if name in _OPTIONS), "")
+    if option:
+        return f"Give rigfit's {option} before the `--` instead."
+    if setting:
+        return f"rigfit has no option for it. Save a preset, set `{setting.key}` in its [settings], and serve that."
+    return "rigfit has no option for it. Run llama-server yourself, and see if that command fits with `rigfit check`."
