@@ -98,8 +98,18 @@ class Launch:
         return self.settings.projector_device or (*self.placement.devices, HOST)[0]
 
     @property
+    def tensor_split(self) -> tuple[float, ...]:
+        """The value of `-ts`: layers on each card, or under tensor split each card's share of every tensor."""
+        placement = self.placement
+        if self.settings.split_mode == "tensor" and not any(placement.given_split):
+            return (1,) * len(placement.devices)
+        return placement.tensor_split
+
+    @property
     def pipelined(self) -> bool:
         """Whether the engine overlaps ubatches across cards (llama-context.cpp, the constructor)."""
         placement, settings = self.placement, self.settings
-        whole = HOST not in placement.layer_devices and not placement.rules and settings.split_mode == "layer"
+        if settings.split_mode == "tensor":  # the cards are one device
+            return False
+        whole = HOST not in placement.layer_devices and not placement.rules
         return len(placement.devices) > 1 and whole and settings.offload_cache and not settings.moe_cache

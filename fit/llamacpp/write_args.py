@@ -8,7 +8,6 @@ from fit.job import Job
 from fit.launch import Launch, NumaPolicy, Settings
 from fit.llamacpp.engine import Engine
 from fit.llamacpp.settings import DRAFT_SETTINGS, MODEL_SETTINGS, OnOff, Setting
-from fit.placement import Placement
 from fit.units import MIB
 from fit.value_types import Mebibytes, Number, Switch
 
@@ -29,7 +28,7 @@ def server_argv(job: Job, launch: Launch) -> list[str]:
     settings, engine = job.with_spec_type(launch.settings), job.engine
     flags = [
         ("-m", job.model.path),
-        *_placement(job.rig, launch.placement),
+        *_placement(job.rig, launch),
         *_settings(MODEL_SETTINGS, settings, engine),
         *_projector(job, settings),
         *_draft_model(job, settings),
@@ -46,13 +45,14 @@ def _if_known(engine: Engine, flag: str, *values: object) -> Iterator[Flag]:
         yield (flag, *values)
 
 
-def _placement(rig: Rig, placement: Placement) -> Iterator[Flag]:
+def _placement(rig: Rig, launch: Launch) -> Iterator[Flag]:
+    placement = launch.placement
     if servers := endpoints(rig, placement):
         yield "--rpc", ",".join(servers)  # first, since it creates the devices that the next flags name
     yield "--device", ",".join(placement.devices) or "none"
     yield "-ngl", placement.gpu_layers
     if len(placement.devices) > 1:
-        yield "-ts", ",".join(map(str, placement.tensor_split))
+        yield "-ts", ",".join(map(str, launch.tensor_split))
     if placement.rules:
         buffers = {HOST: "CPU"} | {gpu.name: gpu.buffer_name for gpu in rig.gpus}
         yield "-ot", ",".join(f"{rule.pattern}={buffers[rule.device]}" for rule in placement.rules)
@@ -62,10 +62,16 @@ def _settings(table: Sequence[Setting], settings: Settings, engine: Engine) -> I
     for setting in table:
         if not setting.flag or not setting.is_written(settings):
             continue
-        if engine.knows(setting.flag):
+        if _takes(engine, setting, settings):
             yield setting.flag, *_values(setting, settings)
         else:
             yield _for_older_build(setting, settings)
+
+
+def _takes(engine: Engine, setting: Setting, settings: Settings) -> bool:
+    if setting.flag == "--spec-type":  # older builds have the flag for n-grams alone, and take `-md` without it
+        return all(map(engine.lists_spec_type, str(settings.spec_type).split(",")))
+    return engine.knows(setting.flag)
 
 
 def _values(setting: Setting, settings: Settings) -> Flag:

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from gguf_tools.errors import InputError, RigfitError
+from rigfit import __version__
 from rigfit.views.console import plain
 
 # Each is a module here with a `register(app)`.
@@ -17,9 +18,7 @@ COMMANDS = ("plan", "check", "compare", "inspect", "rig", "doctor", "run", "serv
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        typer.echo(f"rigfit {version('rigfit')}")
+        typer.echo(f"rigfit {__version__}")
         raise typer.Exit
 
 

@@ -11,6 +11,7 @@ import typer
 
 from fit.hardware.rig import Rig
 from fit.llamacpp.sampling import SAMPLERS, check_sampling
+from fit.quoting import Shell
 from fit.request import Request
 from fit.request_options import REQUEST_OPTIONS, RequestOption, request_with
 from fit.value_types import Several, Switch, Whole
@@ -27,6 +28,12 @@ ModelArgument = Annotated[
 LlamaServer = Annotated[
     str | None,
     typer.Option("--llama-server", metavar="PATH", help="The llama-server to use. Default: the one on PATH."),
+]
+ShellOption = Annotated[
+    Shell | None,
+    typer.Option(
+        "--shell", case_sensitive=False, help="Whose quoting commands get. Default: powershell on Windows, else posix."
+    ),
 ]
 
 

@@ -4,7 +4,16 @@ from typing import Annotated
 
 import typer
 
-from rigfit.cli.options import Json, LlamaServer, ModelArgument, PlanningOptions, RigOptions, SamplingOptions, grouped
+from rigfit.cli.options import (
+    Json,
+    LlamaServer,
+    ModelArgument,
+    PlanningOptions,
+    RigOptions,
+    SamplingOptions,
+    ShellOption,
+    grouped,
+)
 from rigfit.cli.preset_options import SaveOptions
 from rigfit.views.console import console, plain, print_json
 from runtime.engine.llama_server import find_llama_server, read_engine
@@ -23,6 +32,7 @@ def plan(
     sampling: SamplingOptions,
     llama_server: LlamaServer = None,
     explain: Explain = False,
+    shell: ShellOption = None,
     as_json: Json = False,
 ) -> None:
     """Fit a model to a rig, and print llama-server's command."""
@@ -36,7 +46,7 @@ def plan(
     else:
         from rigfit.views.plan import show_plan  # its tables are slow to import, and JSON does without
 
-        show_plan(result, explain=explain, program=llama_server or "llama-server")
+        show_plan(result, explain=explain, program=llama_server or "llama-server", shell=shell)
     if not result.fits:
         raise typer.Exit(1)
     if saved:

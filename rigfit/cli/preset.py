@@ -9,7 +9,7 @@ import typer
 from fit.findings import Severity
 from gguf_tools.atomic import write_atomically
 from gguf_tools.errors import InputError
-from rigfit.cli.options import Json, LlamaServer
+from rigfit.cli.options import Json, LlamaServer, ShellOption
 from rigfit.views.console import plain, print_json
 from rigfit.views.preset import listing_json, preset_json, show_listing, show_preset
 from rigfit.views.serve import show_findings
@@ -40,14 +40,16 @@ def list_presets(as_json: Json = False) -> None:
         show_listing(preset_folder(), presets)
 
 
-def show(source: PresetArgument, llama_server: LlamaServer = None, as_json: Json = False) -> None:
+def show(
+    source: PresetArgument, llama_server: LlamaServer = None, shell: ShellOption = None, as_json: Json = False
+) -> None:
     """Show a preset's plan, on the rig that it was made for."""
     preset = open_preset(source)
     plan = with_sampling(saved_plan(preset, read_engine(find_llama_server(llama_server))), preset.sampling)
     if as_json:
         print_json(preset_json(preset, plan))
     else:
-        show_preset(preset, plan)
+        show_preset(preset, plan, shell)
     if not plan.fits:
         raise typer.Exit(1)
 

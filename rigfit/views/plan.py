@@ -1,6 +1,6 @@
 """A plan in the terminal."""
 
-import shlex
+import os
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -14,6 +14,7 @@ from fit.hardware.rig import HOST
 from fit.llamacpp.overrides import rule_effects
 from fit.memory.breakdown import DeviceMemory
 from fit.plan import Plan
+from fit.quoting import Shell, ShellCommand, command_text
 from fit.units import GIB, MIB, show_size
 from gguf_tools.model import Role
 from rigfit.views.console import console, plain, print_trimmed
@@ -30,10 +31,17 @@ _PARTS = (
 )
 _WAYS = {"cpu": "compute on the CPU", "stream": "stream over the link", "cache": "expert cache"}
 _WIDEST = 110
+SYSTEM_SHELL = Shell.POWERSHELL if os.name == "nt" else Shell.POSIX
 
 
 def show_plan(
-    plan: Plan, *, explain: bool = False, command: bool = True, stderr: bool = False, program: str = "llama-server"
+    plan: Plan,
+    *,
+    explain: bool = False,
+    command: bool = True,
+    stderr: bool = False,
+    program: str = "llama-server",
+    shell: Shell | None = None,
 ) -> None:
     out = console(stderr=stderr)
     out.width = min(out.width, _WIDEST)
@@ -54,32 +62,13 @@ def show_plan(
             print_trimmed(out, renderable)
     if command and plan.fits:
         out.print()
-        out.print(shell_command(plan, out.width, program), soft_wrap=True)
+        out.print(shell_command(plan, out.width, program, shell or SYSTEM_SHELL), soft_wrap=True)
 
 
-def shell_command(plan: Plan, width: int = 80, program: str = "llama-server") -> str:
-    """Return a command to paste. Lines break only between options, so a long value overruns the width."""
-    pieces = [f"{name}={quoted(value)}" for name, value in plan.env.items()]
-    pieces.append(" ".join(map(quoted, [*plan.prefix, program])))
-    for word in plan.argv:
-        if word.startswith("-") and not word[1:].isdigit():
-            pieces.append(quoted(word))
-        else:
-            pieces[-1] += f" {quoted(word)}"
-    lines = [pieces[0]]
-    for piece in pieces[1:]:
-        if len(lines[-1]) + len(piece) + 3 > width:
-            lines.append(" ")
-        lines[-1] += f" {piece}"
-    return " \\\n".join(lines)
-
-
-def quoted(word: str) -> str:
-    """Quote for a shell. Control characters are spelt out in bash's $'...', so that they never reach the terminal."""
-    if plain(word) == word and "\n" not in word:
-        return shlex.quote(word)
-    data = word.encode(errors="surrogateescape")
-    return "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in data) + "'"
+def shell_command(plan: Plan, width: int = 80, program: str = "llama-server", shell: Shell = SYSTEM_SHELL) -> str:
+    """Return the plan's command, to paste into that shell."""
+    start = (*plan.prefix, program, *plan.job.engine.subcommand)
+    return command_text(ShellCommand(start, plan.argv, plan.env, plan.unset), shell, width)
 
 
 def _headline(plan: Plan) -> Iterator[RenderableType]:

@@ -10,6 +10,7 @@ from rich.text import Text
 from fit.codes import Code
 from fit.findings import error
 from fit.plan import Plan
+from fit.quoting import Shell
 from rigfit.views.console import console, plain
 from rigfit.views.findings import findings_list
 from rigfit.views.plan import show_plan
@@ -65,8 +66,8 @@ def show_listing(folder: Path, presets: Mapping[str, Preset | str]) -> None:
     out.print(Text(f"In {plain(folder)}", style="dim"), soft_wrap=True)
 
 
-def show_preset(preset: Preset, plan: Plan) -> None:
+def show_preset(preset: Preset, plan: Plan, shell: Shell | None = None) -> None:
     console().print(
         Text.assemble((f"Preset {plain(preset.name)}", "bold"), f", in {plain(preset.path)}"), soft_wrap=True
     )
-    show_plan(plan)
+    show_plan(plan, shell=shell)

@@ -48,7 +48,7 @@ def _model(path: str, launch: Launch, *, mtp: bool) -> dict[str, object]:
     return {
         "path": path,
         "devices": placement.devices,
-        "tensor_split": placement.tensor_split,
+        "tensor_split": launch.tensor_split,
         "rules": [(rule.pattern, rule.device) for rule in placement.rules],
         "params": {**params, "n_gpu_layers": placement.gpu_layers, "load_mtp": mtp},
     }

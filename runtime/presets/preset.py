@@ -11,7 +11,7 @@ from fit.hardware.rig import Rig
 from fit.launch import Launch
 from fit.llamacpp.engine import Engine
 from fit.memory.breakdown import DeviceMemory
-from fit.plan import Plan
+from fit.plan import CountedBy, Plan
 from fit.request import Request
 from fit.speed.prediction import Speed
 from gguf_tools.model import Model
@@ -38,6 +38,7 @@ class Outcome:
     speed: Speed
     verified: bool
     conversations_in_ram: int
+    counted_by: CountedBy | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Preset:
     engines: Mapping[str, str]  # the version of each engine that had a part in the plan
     sampling: Mapping[str, float | int] = field(default_factory=dict)
     path: Path | None = None
+    program: str | None = None  # the llama-server that it was planned for
 
 
 def fingerprint(model: Model) -> str:
@@ -97,7 +99,8 @@ def preset_of(name: str, plan: Plan, sampling: Mapping[str, float | int] | None 
         rig=job.rig,
         request=anchored_request(job.request, here),
         launch=plan.launch,
-        outcome=Outcome(plan.devices, plan.speed, plan.verified, plan.conversations_in_ram),
+        outcome=Outcome(plan.devices, plan.speed, plan.verified, plan.conversations_in_ram, plan.counted_by),
         engines=engine_versions(job.engine),
         sampling=dict(sampling or {}),
+        program=job.engine.program,
     )

@@ -47,6 +47,7 @@ def preset_from_table(table: dict[str, Any], origin: Source, path: Path) -> Pres
         engines=file.outcome.engines,
         sampling={name: value for name, value in sampling.items() if value is not None},
         path=path,
+        program=file.outcome.program,
     )
 
 
@@ -130,4 +131,7 @@ def _outcome(table: OutcomeTable) -> Outcome:
     )
     decode, prefill = table.decode_tps, table.prefill_tps
     speed = Speed(decode[1], prefill[1], decode[::2], prefill[::2], table.depth, table.bottleneck)
-    return Outcome(devices, speed, table.verified, table.conversations_in_ram)
+    counted_by = table.counted_by
+    if table.verified and counted_by is None:
+        counted_by = "llama-cpp-python"  # release 0.1.0 had no other counter
+    return Outcome(devices, speed, table.verified, table.conversations_in_ram, counted_by)

@@ -3,7 +3,7 @@
 [request], [settings] and [sampling] have their keys in the tables of options, settings and samplers, under fit/.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -62,6 +62,8 @@ class DeviceTable(Table):
 
 class OutcomeTable(Table):
     verified: bool = False
+    counted_by: Literal["llama-server", "llama-cpp-python"] | None = None
+    program: Text | None = None  # the llama-server that it was planned for
     engines: dict[str, str] = Field(default_factory=dict)
     conversations_in_ram: Annotated[int, Field(ge=0)] = 0
     depth: Annotated[int, Field(ge=0, le=MAX_CONTEXT)]

@@ -66,8 +66,10 @@ def _outcome(preset: Preset) -> Mapping[str, object]:
     def rates(likely: float, bounds: tuple[float, float]) -> list[float]:
         return [float(f"{rate:.4g}") for rate in (bounds[0], likely, bounds[1])]
 
-    return {
+    table = {
         "verified": outcome.verified,
+        "counted_by": outcome.counted_by,
+        "program": preset.program,
         "conversations_in_ram": outcome.conversations_in_ram,
         "depth": speed.depth,
         "decode_tps": rates(speed.decode_tps, speed.decode_range),
@@ -76,6 +78,7 @@ def _outcome(preset: Preset) -> Mapping[str, object]:
         "engines": dict(preset.engines),
         "devices": [_device(use) for use in outcome.devices],
     }
+    return {key: value for key, value in table.items() if value is not None}
 
 
 def _device(device: DeviceMemory) -> Mapping[str, object]:
