@@ -1,18 +1,15 @@
 """From the headers of a model's files to one Model."""
 
-import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from gguf_tools import limits
 from gguf_tools.errors import InputError
-from gguf_tools.header import Header, Metadata, TensorInfo, damaged
+from gguf_tools.header import Header, Metadata, damaged
 from gguf_tools.layers import read_layers
-from gguf_tools.model import Model, Origin, Shard, Tensor, TensorType
-from gguf_tools.roles import classify
-from gguf_tools.types import known_types
+from gguf_tools.model import Model, Origin, Shard, Tensor
+from gguf_tools.sizing import sized_tensors
 
 _SAME_UPLOAD = "Download all the shards again, from one upload of one quant."
 
@@ -28,48 +25,22 @@ class ModelFile:
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
-        known = known_types()
-        return tuple(self._tensor(entry, known.get(entry.type_id)) for entry in self.header.entries)
+        return sized_tensors(self.location, self.header, self.file_size)
 
     @cached_property
     def implied_size(self) -> int:
-        ends = [entry.offset + tensor.size for entry, tensor in zip(self.header.entries, self.tensors, strict=True)]
-        return self.header.data_start + max(ends) if ends else self.header.length
+        """The length that the file has when it is whole."""
+        if not self.tensors:
+            return self.header.length
+        pairs = zip(self.header.tensor_infos, self.tensors, strict=True)
+        return self.header.data_start + max(info.offset + tensor.size for info, tensor in pairs)
 
     @property
     def shard(self) -> Shard:
-        missing = 0 if self.file_size is None else self.implied_size - self.file_size
-        return Shard(self.location, self.implied_size, max(missing, int(self.unfinished)))
-
-    def _tensor(self, entry: TensorInfo, kind: TensorType | None) -> Tensor:
-        if kind is None:
-            kind = self._measured_type(entry)
-        elif entry.shape[0] % kind.block_elements:
-            raise damaged(self.location, f"the rows of {entry.name[:100]} are not whole blocks of {kind.name}")
-        return Tensor(entry.name, entry.shape, kind, kind.row_bytes(math.prod(entry.shape)), *classify(entry.name))
-
-    def _measured_type(self, entry: TensorInfo) -> TensorType:
-        """Size a type that no table lists, such as a fork's, by the distance to the next tensor."""
-        like = entry if entry.offset in self._gaps else self._samples.get(entry.type_id, entry)
-        to_the_end = (self.file_size or 0) - self.header.data_start - like.offset
-        size, elements = max(0, self._gaps.get(like.offset, to_the_end)), max(1, math.prod(like.shape))
-        if size > 16 * elements + self.header.alignment:
-            raise damaged(
-                self.location, f"{like.name[:100]} has the unknown type {entry.type_id} and no plausible size"
-            )
-        common = math.gcd(size, elements)
-        return TensorType(entry.type_id, f"TYPE_{entry.type_id}", elements // common, size // common)
-
-    @cached_property
-    def _gaps(self) -> Mapping[int, int]:
-        offsets = sorted({entry.offset for entry in self.header.entries})
-        return {start: end - start for start, end in zip(offsets, offsets[1:], strict=False)}  # noqa: RUF007
-
-    @cached_property
-    def _samples(self) -> Mapping[int, TensorInfo]:
-        """The largest tensor of each type but for the file's last, whose end may not be downloaded yet."""
-        entries = sorted(self.header.entries, key=lambda entry: math.prod(entry.shape))
-        return {entry.type_id: entry for entry in entries if entry.offset in self._gaps}
+        missing = 0 if self.file_size is None else max(0, self.implied_size - self.file_size)
+        if self.unfinished:
+            missing = max(missing, 1)  # some downloaders give a file its full length at once
+        return Shard(self.location, self.implied_size, missing)
 
 
 @dataclass(frozen=True)
@@ -79,57 +50,80 @@ class Files:
     source: str
     origin: Origin
     path: str
-    parts: tuple[ModelFile, ...]
+    shard_files: tuple[ModelFile, ...]
 
     @property
     def header(self) -> Header:
-        return self.parts[0].header
+        return self.shard_files[0].header
 
     @cached_property
     def model(self) -> Model:
-        metadata, name = self.header.metadata, self.parts[0].location
-        if len(self.parts) > 1:
-            _check_shards(self.parts)
+        metadata = self.header.metadata
+        name = self.shard_files[0].location
+        if len(self.shard_files) > 1:
+            _check_shard_keys(self.shard_files)
+            _check_shard_tensors(self.shard_files)
         limits.check_hyper_parameters(name, metadata)
-        tensors = tuple(tensor for part in self.parts for tensor in part.tensors)
-        if len({tensor.name for tensor in tensors}) < len(tensors):
-            raise damaged(name, f"the tensor {_repeated(self.parts)} is there twice")
-        shards = tuple(part.shard for part in self.parts)
-        layers = read_layers(metadata, tensors)
-        return Model(self.source, self.origin, self.path, shards, metadata, tensors, layers, _vocab(metadata, tensors))
+        if repeated := _repeated_tensor(self.shard_files):
+            raise damaged(name, f"the tensor {repeated} is there twice")
+        tensors = tuple(tensor for file in self.shard_files for tensor in file.tensors)
+        return Model(
+            source=self.source,
+            origin=self.origin,
+            path=self.path,
+            shards=tuple(file.shard for file in self.shard_files),
+            metadata=metadata,
+            tensors=tensors,
+            layers=read_layers(metadata, tensors),
+            vocab_size=_vocab_size(metadata, tensors),
+        )
 
 
-def _check_shards(parts: Sequence[ModelFile]) -> None:
-    first = parts[0].header
+def _check_shard_keys(files: Sequence[ModelFile]) -> None:
+    first = files[0].header
     total = first.metadata.get("split.tensors.count")
-    for index, part in enumerate(parts):
-        keys = part.header.metadata
-        if (keys.get("split.no"), keys.get("split.count")) != (index, len(parts)):
-            why = f"its header does not say that it is shard {index + 1} of {len(parts)}"
-        elif keys.get("split.tensors.count", total) != total or part.header.big_endian != first.big_endian:
+    for index, file in enumerate(files):
+        keys = file.header.metadata
+        if keys.get("split.no") != index or keys.get("split.count") != len(files):
+            why = f"its header does not say that it is shard {index + 1} of {len(files)}"
+        elif keys.get("split.tensors.count", total) != total or file.header.big_endian != first.big_endian:
             why = "it is from another model than the first shard"
         else:
             continue
-        raise InputError(f"{part.location} is a mismatched shard: {why}. {_SAME_UPLOAD}")
-    names = [entry.name for part in parts for entry in part.header.entries]
-    if len(names) > limits.TENSORS:
-        raise limits.past_limit(parts[0].location, "a tensor count", len(names), limits.TENSORS)
-    if len(set(names)) < len(names):
-        why = f"the tensor {_repeated(parts)} is in two of them"
-    elif isinstance(total, int) and total != len(names):
-        why = f"they hold {len(names)} tensors, and the first expects {total}"
+        raise InputError(f"{file.location} is a mismatched shard: {why}. {_SAME_UPLOAD}")
+
+
+def _check_shard_tensors(files: Sequence[ModelFile]) -> None:
+    name = files[0].location
+    expected = files[0].header.metadata.get("split.tensors.count")
+    found = sum(len(file.header.tensor_infos) for file in files)
+    if found > limits.TENSORS:
+        raise limits.past_limit(name, "a tensor count", found, limits.TENSORS)
+    if repeated := _repeated_tensor(files):
+        why = f"the tensor {repeated} is in two of them"
+    elif isinstance(expected, int) and expected != found:
+        why = f"they hold {found} tensors, and the first expects {expected}"
     else:
         return
-    raise InputError(f"{parts[0].location} has mismatched shards: {why}. {_SAME_UPLOAD}")
+    raise InputError(f"{name} has mismatched shards: {why}. {_SAME_UPLOAD}")
 
 
-def _repeated(parts: Sequence[ModelFile]) -> str:
-    return Counter(entry.name for part in parts for entry in part.header.entries).most_common(1)[0][0][:100]
+def _repeated_tensor(files: Sequence[ModelFile]) -> str | None:
+    """Return the name of a tensor that is there twice, if there is one."""
+    seen = set()
+    for file in files:
+        for info in file.header.tensor_infos:
+            if info.name in seen:
+                return info.name[:100] or "without a name"
+            seen.add(info.name)
+    return None
 
 
-def _vocab(metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> int:
-    """As the engine counts it: the token list, else the stated size. The embeddings are the last resort."""
-    listed = metadata.lengths.get("tokenizer.ggml.tokens") if isinstance(metadata, Metadata) else None
+def _vocab_size(metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> int:
+    """Return it as the engine counts it: the token list, else the stated size. The embeddings are the last resort."""
+    if isinstance(metadata, Metadata) and (listed := metadata.lengths.get("tokenizer.ggml.tokens")):
+        return listed
     stated = metadata.get(f"{metadata.get('general.architecture')}.vocab_size")
-    rows = next((tensor.shape[-1] for tensor in tensors if tensor.name == "token_embd.weight"), 0)
-    return listed or (stated if isinstance(stated, int) and stated > 0 else rows)
+    if isinstance(stated, int) and stated > 0:
+        return stated
+    return next((tensor.shape[-1] for tensor in tensors if tensor.name == "token_embd.weight"), 0)

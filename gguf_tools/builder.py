@@ -3,7 +3,6 @@
 `skeleton.write_skeleton` turns it into a sparse GGUF.
 """
 
-import math
 from typing import NamedTuple
 
 from gguf_tools.assemble import Files, ModelFile
@@ -59,7 +58,7 @@ def build_files(blueprint: Blueprint, quant: str, name: str, source: str) -> Fil
         tensor_type = _fitting(wanted, shape[0], blueprint)
         full_name = tensor if tensor.endswith((".bias", "ssm_a")) else f"{tensor}.weight"
         infos.append(TensorInfo(full_name, shape, tensor_type.id, offset))
-        offset += padded(tensor_type.row_bytes(math.prod(shape)), DEFAULT_ALIGNMENT)
+        offset += padded(tensor_type.tensor_bytes(shape), DEFAULT_ALIGNMENT)
     path = f"{name}-{quant.upper()}.gguf"
     return Files(source, Origin.EXAMPLE, path, (ModelFile(path, Header(metadata, tuple(infos))),))
 

@@ -51,7 +51,7 @@ class TensorInfo(NamedTuple):
 @dataclass(frozen=True)
 class Header:
     metadata: Mapping[str, object] = field(repr=False)
-    entries: tuple[TensorInfo, ...] = field(repr=False)
+    tensor_infos: tuple[TensorInfo, ...] = field(repr=False)
     length: int = 0  # in bytes, without the padding before the data
     alignment: int = DEFAULT_ALIGNMENT
     version: int = 3
@@ -72,6 +72,13 @@ def read_header(read: Callable[[int], bytes], name: str) -> Header:
     return _Reader(read, name).header()
 
 
+def read_leading_keys(read: Callable[[int], bytes], name: str) -> tuple[Metadata, int]:
+    """Return the keys that come before the vocabulary, which is nearly all of a header, and the number of tensors."""
+    reader = _Reader(read, name)
+    _, tensors, keys = reader.counts()
+    return reader.metadata(keys, stop_at="tokenizer.ggml.tokens"), tensors
+
+
 class _Skipped(NamedTuple):
     length: int
 
@@ -86,19 +93,24 @@ class _Reader:
         self.kept_items = 0
         self.inner_arrays = 0
 
-    def header(self) -> Header:
+    def counts(self) -> tuple[int, int, int]:
+        """Return the format's version, the number of tensors and the number of keys."""
         if not self.fill(len(MAGIC)) or not self.data.startswith(MAGIC):
             self.fill(512)
             raise not_gguf(self.name, bytes(self.data[:512]))
         self.at = len(MAGIC)
         version = self.version()
         tensors = self.count("a tensor count", limits.TENSORS)
-        metadata = self.metadata(self.count("a key count", limits.KEYS))
-        entries = tuple(self.entry() for _ in range(tensors))
+        return version, tensors, self.count("a key count", limits.KEYS)
+
+    def header(self) -> Header:
+        version, tensors, keys = self.counts()
+        metadata = self.metadata(keys)
+        tensor_infos = tuple(self.tensor_info() for _ in range(tensors))
         alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or not 0 < alignment <= limits.ALIGNMENT or alignment & (alignment - 1):
             raise self.damaged(f"its alignment is not a power of two up to {limits.ALIGNMENT:,}")
-        return Header(metadata, entries, self.at, alignment, version, self.order == ">", self.inner_arrays > 0)
+        return Header(metadata, tensor_infos, self.at, alignment, version, self.order == ">", self.inner_arrays > 0)
 
     def version(self) -> int:
         (version,) = self.unpack("I")
@@ -114,12 +126,14 @@ class _Reader:
             )
         return version
 
-    def metadata(self, keys: int) -> Metadata:
+    def metadata(self, keys: int, stop_at: str | None = None) -> Metadata:
         metadata = Metadata()
         for _ in range(keys):
             key = self.text(self.count("a key length", limits.KEY_BYTES))
             if not key or key in metadata or key in metadata.lengths:
                 raise self.damaged(f"the key {key[:100]!r} is there twice" if key else "a key is empty")
+            if key == stop_at:
+                break
             start = self.at
             of_tokenizer = key.startswith("tokenizer.")
             value = self.value(self.unpack("I")[0], depth=0, keep_arrays=not of_tokenizer)
@@ -131,11 +145,11 @@ class _Reader:
                 metadata.encoded[key] = bytes(self.data[start : self.at])
         return metadata
 
-    def value(self, kind: int, depth: int, keep_arrays: bool) -> object:
-        if kind == ARRAY:
+    def value(self, value_type: int, depth: int, keep_arrays: bool) -> object:
+        if value_type == ARRAY:
             return self.array(depth + 1, keep_arrays)
-        if kind != STRING:
-            return self.unpack(self.scalar_code(kind))[0]
+        if value_type != STRING:
+            return self.unpack(self.scalar_code(value_type))[0]
         length = self.count("a string length", limits.STRING_BYTES)
         if length <= _KEPT_STRING_BYTES or depth:
             return self.text(length)
@@ -143,24 +157,25 @@ class _Reader:
         return _Skipped(length)
 
     def array(self, depth: int, keep: bool) -> object:
-        (kind,) = self.unpack("I")
+        (value_type,) = self.unpack("I")
         items = self.count("an array length", limits.ARRAY_ITEMS)
         keep = keep and items <= min(_KEPT_ITEMS, _KEPT_ITEMS_IN_ALL - self.kept_items)
-        self.kept_items += items if keep else 0
-        if kind == ARRAY:
+        if keep:
+            self.kept_items += items
+        if value_type == ARRAY:
             self.inner_arrays += items
             self.within("an array nesting depth", depth + 1, limits.NESTING)
             self.within("a count of nested arrays", self.inner_arrays, limits.KEYS)
             inner = tuple(self.array(depth + 1, keep) for _ in range(items))
             return inner if keep and not any(isinstance(item, _Skipped) for item in inner) else _Skipped(items)
-        if kind == STRING:
+        if value_type == STRING:
             if keep:
                 return tuple(self.value(STRING, depth, keep) for _ in range(items))
             self.skip_strings(items)
         elif keep:
-            return self.unpack(f"{items}{self.scalar_code(kind)}")
+            return self.unpack(f"{items}{self.scalar_code(value_type)}")
         else:
-            self.advance(items * struct.calcsize(self.scalar_code(kind)))
+            self.advance(items * struct.calcsize(self.scalar_code(value_type)))
         return _Skipped(items)
 
     def skip_strings(self, left: int) -> None:
@@ -179,17 +194,17 @@ class _Reader:
             self.within("a string length", at - len(data), limits.STRING_BYTES)
             self.advance(at - self.at)
 
-    def entry(self) -> TensorInfo:
+    def tensor_info(self) -> TensorInfo:
         name = self.text(self.count("a tensor name length", limits.NAME_BYTES))
         dimensions = self.within("a tensor dimension count", self.unpack("I")[0], limits.DIMENSIONS)
         *shape, type_id, offset = self.unpack(f"{dimensions}QIQ")
         self.within("a tensor size", math.prod(filter(None, shape)), limits.TENSOR_ELEMENTS)
         return TensorInfo(name, tuple(shape) or (1,), type_id, offset)
 
-    def scalar_code(self, kind: int) -> str:
-        if kind not in SCALARS:
-            raise self.damaged(f"a value has the unknown type {kind}")
-        return SCALARS[kind]
+    def scalar_code(self, value_type: int) -> str:
+        if value_type not in SCALARS:
+            raise self.damaged(f"a value has the unknown type {value_type}")
+        return SCALARS[value_type]
 
     def count(self, what: str, limit: int) -> int:
         return self.within(what, self.unpack("Q")[0], limit)

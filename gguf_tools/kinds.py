@@ -1,15 +1,22 @@
 """What kind of GGUF a file is, and whether llama.cpp could load it as the kind that is wanted."""
 
+import re
+from collections.abc import Mapping
 from enum import StrEnum
+from pathlib import PurePath
 
 from gguf_tools.assemble import Files, ModelFile
+from gguf_tools.contradictions import contradiction
+from gguf_tools.drafters import drafter_kind, is_drafter_architecture
 from gguf_tools.errors import InputError
 from gguf_tools.header import damaged, padded
 from gguf_tools.model import Model
+from gguf_tools.shards import quant_in
 
 
 class FileKind(StrEnum):
     MODEL = "model"
+    DRAFTER = "drafter"
     PROJECTOR = "projector"
     ADAPTER = "adapter"
     VOCABULARY = "vocabulary"
@@ -20,6 +27,10 @@ class FileKind(StrEnum):
 
 _DESCRIPTIONS = {
     FileKind.MODEL: ("a language model", "Give it as MODEL."),
+    FileKind.DRAFTER: (
+        "a drafter for speculative decoding",
+        "Give the model that it belongs to as MODEL, and this file with --draft.",
+    ),
     FileKind.PROJECTOR: (
         "a vision or audio projector (mmproj)",
         "Give the model that it belongs to as MODEL, and this file with --mmproj.",
@@ -36,20 +47,53 @@ _DESCRIPTIONS = {
 
 _ENGINE_NAME_BYTES = 63  # GGML_MAX_NAME, less the terminator
 
+_NO_WEIGHTS_NAME = re.compile("imatrix|^ggml-vocab", re.IGNORECASE)
+_DRAFTER_WORD = "mtp|dflash2?|eagle3|dspark|lilicorr"
+_DRAFTER_NAME = re.compile(f"({_DRAFTER_WORD})-", re.IGNORECASE)  # common/download.cpp, sidecars
+
 
 def kind_of(model: Model) -> FileKind:
-    declared = model.metadata.get("general.type")
-    if declared == "adapter" or "adapter.type" in model.metadata:
+    if declared := declared_kind(model.metadata):
+        return declared
+    if not model.tensors:
+        return FileKind.VOCABULARY if model.vocab_size or model.number("block_count") else FileKind.OTHER
+    if drafter_kind(model):
+        return FileKind.DRAFTER
+    return FileKind.MODEL if model.number("block_count") else FileKind.OTHER
+
+
+def declared_kind(metadata: Mapping[str, object]) -> FileKind | None:
+    """Return the kind of a file whose keys alone show that it is no model."""
+    declared = metadata.get("general.type")
+    architecture = str(metadata.get("general.architecture"))
+    if declared == "adapter" or "adapter.type" in metadata:
         return FileKind.ADAPTER
-    if declared == "mmproj" or model.architecture == "clip":
+    if declared == "mmproj" or architecture == "clip":
         return FileKind.PROJECTOR
     if declared == "imatrix":
         return FileKind.IMATRIX
-    if model.architecture == "controlvector":
+    if architecture == "controlvector":
         return FileKind.CONTROL_VECTOR
-    if not model.tensors:
-        return FileKind.VOCABULARY if model.vocab_size or model.number("block_count") else FileKind.OTHER
-    return FileKind.MODEL if model.number("block_count") else FileKind.OTHER
+    if is_drafter_architecture(architecture):
+        return FileKind.DRAFTER
+    return None
+
+
+def named_kind(path: str) -> FileKind:
+    """Return the kind that a file's name suggests, for when its header is not at hand."""
+    name = PurePath(path).name
+    if "mmproj" in name.lower():
+        return FileKind.PROJECTOR
+    if _DRAFTER_NAME.match(name):
+        return FileKind.DRAFTER
+    if _NO_WEIGHTS_NAME.search(name) and quant_in(name) is None:  # "Q4_K_M-imatrix.gguf" is a quant
+        return FileKind.OTHER
+    return FileKind.MODEL
+
+
+def mentions_drafting(path: str) -> bool:
+    """Return whether the name could be a drafter's: "Qwen-MTP-Q8_0.gguf" may as well be a model with NextN blocks."""
+    return re.search(f"{_DRAFTER_WORD}|nextn|assistant", path, re.IGNORECASE) is not None
 
 
 def describe(kind: FileKind) -> str:
@@ -57,46 +101,39 @@ def describe(kind: FileKind) -> str:
 
 
 def require_loadable(files: Files, wanted: FileKind) -> None:
-    """Refuse what the engine would refuse, since no plan for it could be true."""
-    name, model = files.parts[0].location, files.model
+    """Refuse what the engine would refuse, since no plan for it could be true. A model will do as a drafter."""
+    name = files.shard_files[0].location
+    model = files.model
     if files.header.big_endian:
         raise InputError(
             f"{name} is a big-endian GGUF, made for IBM Z and the like. Download the usual little-endian file, "
             "or convert a copy with `gguf-convert-endian FILE little`."
         )
     kind = kind_of(model)
-    if kind is not wanted:
+    plain_draft = kind is FileKind.MODEL and wanted is FileKind.DRAFTER
+    if kind is not wanted and not plain_draft:
         what, fix = _DESCRIPTIONS[kind]
-        raise InputError(f"{name} is {what}, not {describe(wanted)}. {fix}")
-    for part in files.parts:
-        _require_engine_layout(part)
-    if kind is FileKind.MODEL:
-        _require_hyper_parameters(name, model)
+        expected = "a draft model" if wanted is FileKind.DRAFTER else describe(wanted)
+        raise InputError(f"{name} is {what}, not {expected}. {fix}")
+    for file in files.shard_files:
+        _require_engine_layout(file)
+    if kind in (FileKind.MODEL, FileKind.DRAFTER) and (why := contradiction(model)):
+        raise damaged(name, why)
 
 
-def _require_engine_layout(part: ModelFile) -> None:
-    """The checks of gguf_init_from_reader in ggml/src/gguf.cpp."""
-    if part.header.nested:
+def _require_engine_layout(file: ModelFile) -> None:
+    """Make the checks of gguf_init_from_reader, in ggml/src/gguf.cpp."""
+    if file.header.nested:
         raise InputError(
-            f"{part.location} has arrays nested in arrays, which llama.cpp does not read. Use another quant."
+            f"{file.location} has arrays nested in arrays, which llama.cpp does not read. Use another quant."
         )
     expected = 0
-    for entry, tensor in zip(part.header.entries, part.tensors, strict=True):
-        if len(entry.name) > _ENGINE_NAME_BYTES:
-            raise damaged(part.location, f"the tensor name {entry.name[:100]} is longer than llama.cpp allows")
-        if entry.offset != expected:
+    for info, tensor in zip(file.header.tensor_infos, file.tensors, strict=True):
+        if len(info.name) > _ENGINE_NAME_BYTES:
+            raise damaged(file.location, f"the tensor name {info.name[:100]} is longer than llama.cpp allows")
+        if info.offset != expected:
             raise InputError(
-                f"{part.location} is damaged, or made for a fork of llama.cpp: {entry.name} does not start where "
+                f"{file.location} is damaged, or made for a fork of llama.cpp: {info.name} does not start where "
                 "the tensor before it ends. Download it again, or use another quant."
             )
-        expected += padded(tensor.size, part.header.alignment)
-
-
-def _require_hyper_parameters(name: str, model: Model) -> None:
-    for key in ("context_length", "embedding_length"):
-        if not model.number(key):
-            raise damaged(name, f"it has no {model.architecture[:100]}.{key}, which llama.cpp needs")
-    blocks = model.number("block_count")
-    for tensor in model.tensors:
-        if tensor.layer is not None and tensor.layer >= blocks:
-            raise damaged(name, f"it has {blocks} blocks, and yet a tensor {tensor.name}")
+        expected += padded(tensor.size, file.header.alignment)

@@ -84,10 +84,10 @@ def _layer(keys: _Keys, block: int, stems: set[str]) -> Layer:
     )
 
 
-def _head_size(keys: _Keys, kind: str, heads: int, window: int) -> int:
+def _head_size(keys: _Keys, side: str, heads: int, window: int) -> int:
     implied = keys.number("embedding_length") // (keys.number("attention.head_count") or heads or 1)
-    size = keys.number(f"attention.{kind}_length", default=implied)
-    return keys.number(f"attention.{kind}_length_swa", default=size) if window else size
+    size = keys.number(f"attention.{side}_length", default=implied)
+    return keys.number(f"attention.{side}_length_swa", default=size) if window else size
 
 
 def _window(keys: _Keys, block: int) -> int:
@@ -100,8 +100,9 @@ def _window(keys: _Keys, block: int) -> int:
     if defaults is None:
         return 0  # Mistral and Phi-3 files name a window that the engine ignores
     period = keys.number("attention.sliding_window_pattern", default=defaults.period)
-    full = period and block % period == (0 if defaults.full_first else period - 1)
-    return 0 if full else size
+    full_at = 0 if defaults.full_first else period - 1
+    sees_all = period > 0 and block % period == full_at
+    return 0 if sees_all else size
 
 
 def _state_elements(keys: _Keys) -> int:

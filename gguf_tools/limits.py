@@ -1,4 +1,4 @@
-"""How large anything in a header may be. Each limit is far above published models; docs/models.md lists them."""
+"""How large anything in a header may be. Each limit is far above published models."""
 
 from collections.abc import Mapping
 
@@ -36,8 +36,14 @@ def past_limit(name: str, what: str, value: int, limit: int) -> InputError:
 def check_hyper_parameters(name: str, metadata: Mapping[str, object]) -> None:
     prefix = f"{metadata.get('general.architecture')}."
     for key, value in metadata.items():
-        limit = next((limit for endings, limit in _HYPER_PARAMETERS if key.endswith(endings)), None)
-        if limit is not None and key.startswith(prefix):
-            for item in value if isinstance(value, tuple) else (value,):
-                if isinstance(item, int) and abs(item) > limit:
-                    raise past_limit(name, f"a {key[:100]}", item, limit)
+        limit = _limit_of(key) if key.startswith(prefix) else None
+        if limit is None:
+            continue
+        items = value if isinstance(value, tuple) else (value,)
+        for item in items:
+            if isinstance(item, int) and abs(item) > limit:
+                raise past_limit(name, f"a {key[:100]}", item, limit)
+
+
+def _limit_of(key: str) -> int | None:
+    return next((limit for endings, limit in _HYPER_PARAMETERS if key.endswith(endings)), None)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
+from gguf_tools.names import model_name
+
 
 class Role(StrEnum):
     EMBEDDING = "embedding"  # the engine's input tensors, which stay on the host
@@ -32,6 +34,7 @@ class TensorType:
     name: str  # "Q4_K"
     block_elements: int
     block_bytes: int
+    row_header_bytes: int = 0  # some of ik_llama.cpp's types begin each row with a scale
 
     @property
     def quantized(self) -> bool:
@@ -39,6 +42,9 @@ class TensorType:
 
     def row_bytes(self, elements: int) -> int:
         return elements * self.block_bytes // self.block_elements
+
+    def tensor_bytes(self, shape: tuple[int, ...]) -> int:
+        return self.row_bytes(math.prod(shape)) + self.row_header_bytes * math.prod(shape[1:])
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,9 +100,9 @@ class Model:
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", ""))
 
-    @property
+    @cached_property
     def name(self) -> str:
-        return str(self.metadata.get("general.name") or self.source)
+        return model_name(self.metadata, self.source, self.path)
 
     def number(self, key: str) -> int:
         """Return `<architecture>.<key>`: the largest value if there is one per layer, and 0 if there is none."""

@@ -1,4 +1,4 @@
-"""The names of a split model's files, and which files in a listing are models."""
+"""The names of a split model's files, and the quant that a name mentions."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ from gguf_tools import limits
 from gguf_tools.errors import InputError
 
 _SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.DOTALL | re.IGNORECASE)  # llama_split_path
-_NO_WEIGHTS = re.compile("imatrix|^ggml-vocab", re.IGNORECASE)
+_PIECE = re.compile(r"(.*\.gguf)(\.part[0-9]+of[0-9]+|-split-[a-z]+)", re.DOTALL | re.IGNORECASE)
 _QUANT = re.compile(
     r"(?<![a-z0-9])((UD-)?([IT]?Q[1-8](_[a-z0-9]{1,3}(?![a-z0-9]))+|(MX|NV)FP4(_MOE)?|B?FP?(16|32)))(?![a-z0-9])",
     re.IGNORECASE,
@@ -68,18 +68,23 @@ def group_shards(names: Iterable[str]) -> list[list[str]]:
     groups: dict[tuple[str, str], list[str]] = {}
     for name in sorted(names):
         match = _SHARD.fullmatch(name)
-        groups.setdefault((match[1], match[3]) if match else (name, ""), []).append(name)
+        stem_and_count = (match[1], match[3]) if match else (name, "")
+        groups.setdefault(stem_and_count, []).append(name)
     return list(groups.values())
 
 
-def is_projector(name: str) -> bool:
-    return "mmproj" in PurePath(name).name.lower()
+def is_piece(name: str) -> bool:
+    """Return whether the name is that of a GGUF that was cut up with `split`, which llama.cpp cannot load."""
+    return _PIECE.fullmatch(name) is not None
 
 
-def is_model(name: str) -> bool:
-    """Whether the name is not a projector's, an imatrix's or a vocabulary's. "Q4_K_M-imatrix.gguf" is a quant's."""
-    file = PurePath(name).name
-    return not is_projector(file) and (_NO_WEIGHTS.search(file) is None or quant_in(file) is not None)
+def join_pieces(name: str) -> InputError:
+    """Return the error for one such piece."""
+    whole = _PIECE.sub(r"\1", PurePath(name).name)
+    return InputError(
+        f"{name} is one piece of a file that was cut up for upload. Download all the pieces and join them in order "
+        f"into {whole}: with `cat`, or `copy /b` on Windows. Then give that file."
+    )
 
 
 def quant_in(name: str) -> str | None:

@@ -3,6 +3,7 @@
 import errno
 import os
 import struct
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -10,8 +11,9 @@ from typing import BinaryIO
 from gguf_tools.header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, SCALARS, STRING, Metadata, UInt64, padded
 from gguf_tools.model import Model
 
-_TYPE_OF = {code: kind for kind, code in SCALARS.items()}
+_TYPE_OF = {code: value_type for value_type, code in SCALARS.items()}
 _PROBE_BYTES = 2**25  # APFS fills a hole of up to 16 MiB
+_FSCTL_SET_SPARSE = 0x900C4  # winioctl.h
 _KEPT_TOKENIZER_KEYS = ("tokenizer.ggml.token_type_count",)  # it sizes a tensor
 
 
@@ -19,27 +21,46 @@ def write_skeleton(model: Model, folder: Path) -> Path:
     """Write one file, whatever the shards. Raise OSError rather than fill a disk that has no sparse files."""
     path = folder / "skeleton.gguf"
     header, data_bytes = _header(model)
-    with path.open("wb") as file:
-        try:
+    try:
+        with path.open("wb") as file:
             file.write(header)
             file.flush()
             if data_bytes > _PROBE_BYTES:
                 _require_holes(file, folder)
-            file.truncate(len(header) + data_bytes)
-        except OSError:
-            file.close()
-            path.unlink()
-            raise
+            if data_bytes:
+                file.seek(len(header) + data_bytes - 1)  # on Windows, `truncate` would write every zero
+                file.write(b"\0")
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
     return path
 
 
 def _require_holes(file: BinaryIO, folder: Path) -> None:
-    size = file.tell() + _PROBE_BYTES
-    file.truncate(size)
-    # Windows reports no blocks, and fills files unless asked not to.
-    blocks = getattr(os.fstat(file.fileno()), "st_blocks", None)
-    if blocks is None or blocks * 512 > size - _PROBE_BYTES // 2:
+    if not _takes_holes(file):
         raise OSError(errno.ENOTSUP, "the file system has no sparse files", str(folder))
+
+
+if sys.platform == "win32":
+
+    def _takes_holes(file: BinaryIO) -> bool:
+        """Ask for a sparse file, and return whether that was granted."""
+        import ctypes
+        import msvcrt
+        from ctypes import wintypes
+
+        handle = wintypes.HANDLE(msvcrt.get_osfhandle(file.fileno()))
+        returned = ctypes.byref(wintypes.DWORD())
+        control = ctypes.WinDLL("kernel32").DeviceIoControl
+        return bool(control(handle, _FSCTL_SET_SPARSE, None, 0, None, 0, returned, None))
+
+else:
+
+    def _takes_holes(file: BinaryIO) -> bool:
+        """Lengthen the file a little, and return whether that took no disk space."""
+        size = file.tell() + _PROBE_BYTES
+        file.truncate(size)
+        return os.fstat(file.fileno()).st_blocks * 512 <= size - _PROBE_BYTES // 2
 
 
 def _header(model: Model) -> tuple[bytes, int]:
@@ -57,11 +78,11 @@ def _header(model: Model) -> tuple[bytes, int]:
 
 def _keys(model: Model) -> Mapping[str, bytes]:
     as_read = model.metadata.encoded if isinstance(model.metadata, Metadata) else {}
-    keys = {
-        key: as_read.get(key) or _encode(model.metadata[key])
-        for key in {**model.metadata, **as_read}
-        if not key.startswith(("split.", "tokenizer.", "general.alignment")) or key in _KEPT_TOKENIZER_KEYS
-    }
+    keys = {}
+    for key in {**model.metadata, **as_read}:
+        left_out = key.startswith(("split.", "tokenizer.", "general.alignment"))
+        if not left_out or key in _KEPT_TOKENIZER_KEYS:
+            keys[key] = as_read.get(key) or _encode(model.metadata[key])
     return keys | {
         "tokenizer.ggml.model": _encode("none"),
         f"{model.architecture}.vocab_size": _encode(model.vocab_size),
@@ -72,8 +93,9 @@ def _encode(value: object) -> bytes:
     """Give a value that was not read from a file the type that the engine's converter would."""
     if isinstance(value, tuple | list):
         items = [_encode(item) for item in value]
-        kind = items[0][:4] if items else struct.pack("<I", _TYPE_OF["I"])
-        return struct.pack("<I", ARRAY) + kind + struct.pack("<Q", len(items)) + b"".join(item[4:] for item in items)
+        item_type = items[0][:4] if items else struct.pack("<I", _TYPE_OF["I"])
+        values = b"".join(item[4:] for item in items)
+        return struct.pack("<I", ARRAY) + item_type + struct.pack("<Q", len(items)) + values
     if isinstance(value, bool):
         code = "?"
     elif isinstance(value, int):

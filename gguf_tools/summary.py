@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from gguf_tools.assemble import Files
+from gguf_tools.drafters import drafter_kind
 from gguf_tools.kinds import kind_of
-from gguf_tools.model import Layer, Model, Role, Tensor
+from gguf_tools.model import Layer, Model, Role, Shard, Tensor
 from gguf_tools.shards import quant_in
 from gguf_tools.types import file_type_name
 
@@ -40,9 +41,11 @@ def quant_name(model: Model) -> str:
 
 def summarize(files: Files) -> dict[str, Any]:
     model = files.model
+    drafter = drafter_kind(model)
     return {
         "name": model.name,
         "kind": kind_of(model).value,
+        "spec_type": drafter.spec_type if drafter else None,
         "architecture": model.architecture,
         "origin": model.origin.value,
         "path": model.path,
@@ -60,7 +63,7 @@ def summarize(files: Files) -> dict[str, Any]:
         "block_count": len(model.layers),
         "experts": _experts(model),
         "mla": _mla(model),
-        "shards": [{"location": s.location, "bytes": s.size, "missing_bytes": s.missing} for s in model.shards],
+        "shards": [_shard(shard) for shard in model.shards],
         "types": _totals(model.tensors, lambda tensor: tensor.type.name),
         "roles": _totals(model.tensors, lambda tensor: tensor.role.value),
         "layers": [_layer(layer) for layer in model.layers],
@@ -69,12 +72,18 @@ def summarize(files: Files) -> dict[str, Any]:
     }
 
 
+def _shard(shard: Shard) -> dict[str, object]:
+    return {"location": shard.location, "bytes": shard.size, "missing_bytes": shard.missing}
+
+
 def _experts(model: Model) -> dict[str, int] | None:
     if not model.expert_count:
         return None
     # Qwen's files have a shared expert and no key that counts it.
-    shared = model.number("expert_shared_count") or any(t.role is Role.SHARED_EXPERT for t in model.tensors)
-    return {"total": model.expert_count, "used": model.experts_used, "shared": int(shared)}
+    shared = model.number("expert_shared_count")
+    if not shared and any(tensor.role is Role.SHARED_EXPERT for tensor in model.tensors):
+        shared = 1
+    return {"total": model.expert_count, "used": model.experts_used, "shared": shared}
 
 
 def _mla(model: Model) -> dict[str, int] | None:

@@ -30,7 +30,7 @@ def prepare_job(source: str | Model, rig: Rig, request: Request, engine: Engine)
         request=request,
         engine=engine,
         projector=open_model(request.mmproj, "projector") if request.mmproj else None,
-        draft=open_model(request.draft) if request.draft else None,
+        draft=open_model(request.draft, "drafter") if request.draft else None,
         adapters=tuple(open_model(path, "adapter") for path in request.loras),
     )
 

@@ -48,7 +48,9 @@ def assert_matches_the_oracle(path):
     assert [(t.name, t.shape, t.type.name, t.size) for t in model.tensors] == [
         (t.name, tuple(t.shape), t.tensor_type.name, t.n_bytes) for t in oracle.tensors
     ]
-    assert [header.data_start + entry.offset for entry in header.entries] == [t.data_offset for t in oracle.tensors]
+    assert [header.data_start + entry.offset for entry in header.tensor_infos] == [
+        t.data_offset for t in oracle.tensors
+    ]
     for key, field in oracle.fields.items():
         if key in model.metadata.lengths:
             assert model.metadata.lengths[key] == len(field.data)

@@ -8,7 +8,8 @@ import gguf
 import pytest
 
 from gguf_tools.errors import InputError
-from gguf_tools.shards import is_model, quant_in
+from gguf_tools.kinds import FileKind, named_kind
+from gguf_tools.shards import quant_in
 from runtime.models.download import ensure_local
 from runtime.models.opening import list_models, model_findings, open_model
 from tests import ggufs
@@ -231,7 +232,8 @@ def test_inspect_shows_each_kind_of_layer_in_80_columns(cli):
     ],
 )
 def test_file_names(name, quant, companion):
-    assert (quant_in(name), not is_model(name)) == (quant, companion)
+    assert quant_in(name) == quant
+    assert (named_kind(name) is not FileKind.MODEL) == companion
 
 
 def test_a_model_past_the_engines_limits_is_flagged(tmp_path):

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from gguf_tools.assemble import Files, ModelFile
 from gguf_tools.errors import InputError
 from gguf_tools.header import Header, read_header
+from gguf_tools.kinds import FileKind
 from gguf_tools.local import read_local
 from gguf_tools.model import Origin
 from gguf_tools.shards import named_siblings, shard_count, shard_names, stem
@@ -20,10 +21,10 @@ from runtime.paths import cache_folder
 _CONNECTIONS = 8
 
 
-def read_remote(source: str, *, projectors: bool = False) -> Files:
+def read_remote(source: str, kind: FileKind) -> Files:
     """A model that is wholly downloaded comes back as a local one."""
     address = hub.parse_address(source)
-    url = hub.choose_file(address, projectors=projectors).url if address else source.partition("#")[0]
+    url = hub.choose_file(address, kind).url if address else source.partition("#")[0]
     try:
         fetched = _fetch_shards(url)
     except http.UnreachableError:

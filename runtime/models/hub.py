@@ -11,7 +11,8 @@ import httpx
 from huggingface_hub import constants
 
 from gguf_tools.errors import InputError
-from gguf_tools.shards import group_shards, is_model, is_projector, quant_in, stem
+from gguf_tools.kinds import FileKind, mentions_drafting, named_kind
+from gguf_tools.shards import group_shards, is_piece, join_pieces, quant_in, stem
 from gguf_tools.sniff import CONVERT
 from runtime.models import http, store
 
@@ -79,30 +80,57 @@ def is_safe(path: str) -> bool:
     return re.search(r"^/|(^|/)\.\.?(/|$)|[\\:\x00-\x1f]", path) is None
 
 
-def offers(address: Address, *, projectors: bool = False) -> dict[str, Address]:
-    """Return the first file of each model there, by the shortest source that names it alone."""
+def offers(address: Address, kind: FileKind = FileKind.MODEL) -> dict[str, Address]:
+    """Return the first file of each GGUF of this kind there, by the shortest source that names it alone."""
+    if is_piece(address.path):
+        raise join_pieces(address.source)
     if address.names_file:
         return {address.source: address}
-    files = [path for path in _listing(address) if path.startswith(address.path and f"{address.path}/")]
-    is_wanted = is_projector if projectors else is_model
-    wanted = [path for path in files if path.lower().endswith(".gguf") and is_wanted(path)]
-    if not wanted:
-        unconverted = any(path.endswith(".safetensors") for path in files)
-        fix = f"It has safetensors files. {CONVERT}" if unconverted else "Check the name."
-        raise InputError(f"{address.source} has no GGUF {'projector' if projectors else 'model'}. {fix}")
-    firsts = [group[0] for group in group_shards(wanted)]
+    files = [path for path in listing(address) if path.startswith(address.path and f"{address.path}/")]
+    firsts = _first_shards(files, kind)
+    if kind is FileKind.DRAFTER and not firsts:
+        firsts = _first_shards(files, FileKind.MODEL)  # a small model will do as a draft
+    chosen = _matching(address, firsts)
+    if not chosen:
+        raise _nothing_in(address, files, kind)
     uses = Counter(map(quant_in, firsts))
     found = {}
-    for path in _matching(address, firsts):
+    for path in chosen:
         file, quant = replace(address, path=path, quant=""), quant_in(path)
         found[replace(address, quant=quant).source if quant and uses[quant] == 1 else file.source] = file
     return found
 
 
-def choose_file(address: Address, *, projectors: bool = False) -> Address:
-    found = offers(address, projectors=projectors)
-    usual = [file for file in found.values() if quant_in(file.path) == _DEFAULT_QUANT]
-    for candidates in (list(found.values()), usual):
+def _first_shards(files: list[str], kind: FileKind) -> list[str]:
+    wanted = [path for path in files if path.lower().endswith(".gguf") and named_kind(path) is kind]
+    return [group[0] for group in group_shards(wanted)]
+
+
+def _nothing_in(address: Address, files: list[str], kind: FileKind) -> InputError:
+    pieces = [path for path in files if is_piece(path)]
+    if asked_for := _matching(address, pieces):
+        return join_pieces(replace(address, path=asked_for[0], quant="").source)
+    if others := _first_shards(files, kind):
+        known = ", ".join(sorted({quant_in(path) or stem(path) for path in others}))
+        return InputError(f"{address.repo} has no quant called {address.quant}. It has: {known}.")
+    if kind is FileKind.MODEL and _first_shards(files, FileKind.DRAFTER):
+        fix = "It has only drafters: give the model that they belong to, and this with --draft."
+    elif any(path.endswith(".safetensors") for path in files):
+        fix = f"It has safetensors files. {CONVERT}"
+    else:
+        fix = "Check the name."
+    return InputError(f"{address.source} has no GGUF {kind}. {fix}")
+
+
+def choose_file(address: Address, kind: FileKind) -> Address:
+    """Return the only such file, else the only Q4_K_M. Names that may be a drafter's come last for a model."""
+    found = offers(address, kind)
+    files = list(found.values())
+    drafting = [file for file in files if mentions_drafting(file.path)]
+    plain = [file for file in files if file not in drafting]
+    likely = (drafting if kind is FileKind.DRAFTER else plain) or files
+    usual = [file for file in likely if quant_in(file.path) == _DEFAULT_QUANT]
+    for candidates in (likely, usual):
         if len(candidates) == 1:
             return candidates[0]
     names = "".join(f"\n  {source}" for source in found)
@@ -122,13 +150,11 @@ def _matching(address: Address, paths: list[str]) -> list[str]:
         return paths
     exact = [path for path in paths if asked in (quant_in(path), stem(path).upper(), Path(stem(path)).name.upper())]
     word = re.compile(rf"(^|[-./]){re.escape(asked)}($|[-./])")
-    if found := exact or [path for path in paths if word.search(stem(path).upper())]:
-        return found
-    known = ", ".join(sorted({quant_in(path) or stem(path) for path in paths}))
-    raise InputError(f"{address.repo} has no quant called {address.quant}. It has: {known}.")
+    return exact or [path for path in paths if word.search(stem(path).upper())]
 
 
-def _listing(address: Address) -> list[str]:
+def listing(address: Address) -> list[str]:
+    """Return the paths of the repository's files: those that are known here, if the hub cannot be reached."""
     url = f"{_endpoint()}/api/models/{address.repo}/tree/{quote(address.revision, safe='')}?recursive=true"
     try:
         paths = _fetch_listing(url)

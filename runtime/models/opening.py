@@ -11,17 +11,18 @@ from fit.findings import Finding, warning
 from fit.units import show_size
 from gguf_tools.assemble import Files
 from gguf_tools.errors import InputError
+from gguf_tools.folders import find_in, nothing_in
 from gguf_tools.kinds import FileKind, require_loadable
-from gguf_tools.local import expand, models_in, read_local
+from gguf_tools.local import expand, read_local
 from gguf_tools.model import Model, Origin
-from gguf_tools.types import known_types
+from gguf_tools.types import IK_TYPES, foreign_types
 
 _REMOTE = re.compile(r"hf:|https?://|(www\.)?(huggingface|hf)\.co/", re.IGNORECASE)
 _STALLED_S = 3600  # no downloader waits this long between two writes
 _ENGINE_LIMITS = {"block_count": 512, "expert_count": 1024}  # src/llama-hparams.h
 
 
-def open_model(source: str, kind: Literal["model", "projector", "adapter"] = "model") -> Model:
+def open_model(source: str, kind: Literal["model", "drafter", "projector", "adapter"] = "model") -> Model:
     """Read the headers, and refuse what llama.cpp could not load as that kind."""
     files = read_files(source, FileKind(kind))
     require_loadable(files, FileKind(kind))
@@ -38,8 +39,8 @@ def _is_cut_off(files: Files) -> bool:
     """Whether data is missing and nothing shows a download in progress: no downloader's name, and no recent write."""
     if files.origin is not Origin.LOCAL or not any(shard.missing for shard in files.model.shards):
         return False
-    written = max(Path(part.location).stat().st_mtime for part in files.parts)
-    return not any(part.unfinished for part in files.parts) and time.time() - written > _STALLED_S
+    written = max(Path(part.location).stat().st_mtime for part in files.shard_files)
+    return not any(part.unfinished for part in files.shard_files) and time.time() - written > _STALLED_S
 
 
 def read_files(source: str, kind: FileKind = FileKind.MODEL) -> Files:
@@ -51,10 +52,10 @@ def read_files(source: str, kind: FileKind = FileKind.MODEL) -> Files:
     if _REMOTE.match(source):
         from runtime.models.headers import read_remote
 
-        return read_remote(source.strip(), projectors=kind is FileKind.PROJECTOR)
+        return read_remote(source.strip(), kind)
     path = expand(source)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
-        found = models_in(path, projectors=kind is FileKind.PROJECTOR)
+        found = _in_folder(path, kind)
         if len(found) > 1:
             names = "".join(f"\n  {other.relative_to(path)}" for other in found[:20])
             raise InputError(
@@ -76,8 +77,17 @@ def list_models(source: str) -> dict[str, str]:
         address = parse_address(source)
         return {name: file.url for name, file in offers(address).items()} if address else {source: source}
     if os.path.isdir(expand(source)):  # noqa: PTH112
-        return {str(path): str(path) for path in models_in(expand(source), everywhere=True)}
+        return {str(path): str(path) for path in _in_folder(expand(source), FileKind.MODEL, everywhere=True)}
     return {source: source}
+
+
+def _in_folder(folder: Path, kind: FileKind, *, everywhere: bool = False) -> list[Path]:
+    found = find_in(folder, kind, everywhere=everywhere)
+    if not found and kind is FileKind.DRAFTER:
+        found = find_in(folder, FileKind.MODEL)  # a small model will do as a draft
+    if not found:
+        raise nothing_in(folder, kind)
+    return found
 
 
 def _is_example(source: str) -> bool:
@@ -106,14 +116,8 @@ def model_findings(model: Model) -> tuple[Finding, ...]:
             "Its headers are whole, so these figures hold."
         )
         findings.append(warning(Code.DOWNLOAD_IN_PROGRESS, message, "Let it finish, or resume it, before you run it."))
-    if unknown := sorted({tensor.type.id for tensor in model.tensors} - known_types().keys()):
-        message = (
-            f"The llama.cpp that rigfit knows cannot load tensor type {', '.join(map(str, unknown[:8]))}. "
-            "Those tensors are sized from their offsets."
-        )
-        findings.append(
-            warning(Code.UNKNOWN_TENSOR_TYPE, message, "Run it with the fork or newer build it was made for.")
-        )
+    if foreign := foreign_types(model):
+        findings.append(_foreign_types_finding(foreign))
     for key, limit in _ENGINE_LIMITS.items():
         if model.number(key) > limit:
             message = (
@@ -123,3 +127,14 @@ def model_findings(model: Model) -> tuple[Finding, ...]:
                 warning(Code.PAST_ENGINE_LIMIT, message, "Run it with the fork or newer build it was made for.")
             )
     return tuple(findings)
+
+
+def _foreign_types_finding(names: list[str]) -> Finding:
+    listed = ", ".join(names[:8])
+    if any(tensor_type.name in names for tensor_type in IK_TYPES.values()):
+        message = f"This quant was made for ik_llama.cpp: llama.cpp cannot load tensor type {listed}."
+        return warning(Code.UNKNOWN_TENSOR_TYPE, message, "Run it with ik_llama.cpp, or use another quant.")
+    message = (
+        f"The llama.cpp that rigfit knows cannot load tensor type {listed}. Those tensors are sized from their offsets."
+    )
+    return warning(Code.UNKNOWN_TENSOR_TYPE, message, "Run it with the fork or newer build it was made for.")
