@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +40,17 @@ class Shared(NamedTuple):
     activation_passes: float = 3.0  # how often a batch's inputs and outputs cross a card's memory, per product
 
 
+class Levers(NamedTuple):
+    """What drafting and tensor split cost. They are fitted to pairs of runs, with and without one of them."""
+
+    draft_token_us: float = 700.0  # the host's work for each drafted token: sampling twice, and one more graph
+    batch_kernels: float = 0.1  # what each further token adds to a small kernel; one token's kernels are also fused
+    cpu_column: float = 0.6  # as `Constants.columns`, for the CPU
+    all_reduce_us: float = 25.0  # its fixed cost between two cards, with NCCL or the engine's own kernel
+    butterfly_us: float = 80.0  # the fixed cost of one round of copies and additions, where there is neither
+    all_reduce_gbs: float = 8.0  # the most that passes through RAM, however fast the links are
+
+
 # From Ampere on, GeForce cards count FP32 twice per integer unit, which halves `unpack` and `matmul`.
 # Pascal has no CUDA graphs and no tensor cores; the P100 lacks dp4a too (ggml-cuda/mmq.cu, common.cuh).
 KERNEL_PRIORS: Mapping[Family, Kernels] = {
@@ -57,12 +68,19 @@ KERNEL_PRIORS: Mapping[Family, Kernels] = {
 }
 
 
+# What each further token of a small batch adds to a product, as a share of unpacking its weights for one token.
+# Metal's kernels share almost nothing between tokens.
+COLUMN_PRIORS: Mapping[Family, float] = dict.fromkeys(Family, 0.45) | {Family.APPLE: 1.0}
+
+
 @dataclass(frozen=True)
 class Constants:
     kernels: Mapping[Family, Kernels]
     shared: Shared
     decode_range: tuple[float, float] = (0.8, 1.2)  # measured over predicted speed, for four runs in five
     prefill_range: tuple[float, float] = (0.6, 1.4)
+    levers: Levers = field(default_factory=Levers)
+    columns: Mapping[Family, float] = field(default_factory=lambda: COLUMN_PRIORS)
 
 
 PRIORS = Constants(KERNEL_PRIORS, Shared())
@@ -76,4 +94,6 @@ def fitted() -> Constants:
         Shared(**stored["shared"]),
         tuple(stored["decode_range"]),
         tuple(stored["prefill_range"]),
+        Levers(**stored["levers"]),
+        {Family(name): column for name, column in stored["columns"].items()},
     )

@@ -10,7 +10,7 @@ _ATTENTION_KERNELS = 8
 _LATENT_KERNELS = 8
 _RECURRENT_KERNELS = 16
 _ROUTING_KERNELS = 8
-_FEED_FORWARD = (Role.FEED_FORWARD, Role.ROUTER, Role.EXPERT, Role.SHARED_EXPERT)
+FEED_FORWARD_ROLES = (Role.FEED_FORWARD, Role.ROUTER, Role.EXPERT, Role.SHARED_EXPERT)
 _STEPS = ("gate", "up", "down")
 
 
@@ -23,43 +23,53 @@ class Block:
     kernels: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
-    blocks: dict[int, Block]  # without the NextN blocks, which a plain token does not run
+    blocks: dict[int, Block]  # with the NextN blocks only if they draft
     outside: tuple[Tensor, ...]  # what is read after the last block
     kinds: tuple[Tensor, ...]  # one tensor for each role, type and shape
 
 
-def kind_of(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.role, tensor.type.id, tensor.shape
+def is_nextn(model: Model, tensor: Tensor) -> bool:
+    return tensor.layer is not None and tensor.layer < len(model.layers) and model.layers[tensor.layer].nextn
+
+
+def is_lookup(tensor: Tensor) -> bool:
+    """Return whether only single rows of it are read. A NextN block may have embeddings of its own."""
+    return tensor.role is Role.EMBEDDING or tensor.name.endswith("nextn.embed_tokens.weight")
+
+
+def kind_of(model: Model, tensor: Tensor) -> tuple[object, ...]:
+    """Return what is the same for tensors that cost the same."""
+    return tensor.role, tensor.type.id, tensor.shape, is_nextn(model, tensor)
 
 
 @lru_cache(maxsize=32)
-def graph_of(model: Model) -> Graph:
-    members: dict[int, list[Tensor]] = {i: [] for i, layer in enumerate(model.layers) if not layer.nextn}
+def graph_of(model: Model, *, mtp: bool = False) -> Graph:
+    members: dict[int, list[Tensor]] = {i: [] for i, layer in enumerate(model.layers) if mtp or not layer.nextn}
     outside = []
     for tensor in model.tensors:
-        if tensor.layer in members:
+        if tensor.layer in members and not is_lookup(tensor):
             members[tensor.layer].append(tensor)
         elif tensor.layer is None and tensor.role is not Role.EMBEDDING:
             outside.append(tensor)
     if model.tied_output:
         outside.append(model.tied_copy)
-    kinds = {kind_of(tensor): tensor for tensors in members.values() for tensor in tensors}
+    kinds = {kind_of(model, tensor): tensor for tensors in members.values() for tensor in tensors}
     places = {kind: place for place, kind in enumerate(kinds)}
-    blocks = {index: _block(index, model.layers[index], tensors, places) for index, tensors in members.items()}
+    blocks = {index: _block(model, index, tensors, places) for index, tensors in members.items()}
     return Graph(blocks, tuple(outside), tuple(kinds.values()))
 
 
-def _block(index: int, layer: Layer, tensors: list[Tensor], places: dict[tuple[object, ...], int]) -> Block:
+def _block(model: Model, index: int, tensors: list[Tensor], places: dict[tuple[object, ...], int]) -> Block:
     matrices = [tensor for tensor in tensors if len(tensor.shape) > 1 and tensor.name.endswith(".weight")]
-    feed_forward = sorted((tensor for tensor in matrices if tensor.role in _FEED_FORWARD), key=_turn)
+    feed_forward = sorted((tensor for tensor in matrices if tensor.role in FEED_FORWARD_ROLES), key=_turn)
     return Block(
         index,
-        tuple((tensor.name, places[kind_of(tensor)]) for tensor in tensors),
-        tuple(tensor.name for tensor in matrices if tensor.role not in _FEED_FORWARD),
+        tuple((tensor.name, places[kind_of(model, tensor)]) for tensor in tensors),
+        tuple(tensor.name for tensor in matrices if tensor.role not in FEED_FORWARD_ROLES),
         tuple(tensor.name for tensor in feed_forward),
-        _kernels(layer, tensors),
+        _kernels(model.layers[index], tensors),
     )
 
 
@@ -79,4 +89,4 @@ def _kernels(layer: Layer, tensors: list[Tensor]) -> int:
 
 def _turn(tensor: Tensor) -> tuple[int, int]:
     step = next((place for place, word in enumerate(_STEPS) if f"_{word}" in tensor.name), 0)
-    return _FEED_FORWARD.index(tensor.role), step
+    return FEED_FORWARD_ROLES.index(tensor.role), step

@@ -1,16 +1,20 @@
 """The time that each tensor, block and change of device adds to a token."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fit.hardware.rig import HOST, Calibration
 from fit.job import Job
 from fit.launch import Settings
+from fit.llamacpp.draft import SpecType
 from fit.llamacpp.limits import NO_MATMUL_TYPES
 from fit.llamacpp.offload import prompt_device
 from fit.speed.constants import Constants, fitted
-from fit.speed.graph import graph_of, kind_of
-from fit.speed.processors import F32_BYTES, MICROSECOND, Processor, card_processor, host_processor
+from fit.speed.drafting import Seconds, step_of
+from fit.speed.graph import graph_of, is_lookup, is_nextn, kind_of
+from fit.speed.processors import F32_BYTES, MICROSECOND, VECTOR_COLUMNS, Processor, card_processor, host_processor
 from fit.speed.time import Time
 from fit.units import GB
 from gguf_tools.model import Layer, Model, Role, Tensor
@@ -27,7 +31,7 @@ class OpCosts:
     """The time of single items. A placement's time is the sum of its items' times, in a prediction and in the search.
 
     `devices` are the cards in the order of `--device`. `prompt` is the length of the prompt, which decides how full
-    the ubatches are; without it they are full.
+    the ubatches are; without it they are full. With a drafter, decode is a step's time over the tokens that it writes.
     """
 
     def __init__(
@@ -44,45 +48,67 @@ class OpCosts:
         self._model = job.model
         self._settings = settings
         self._depth = depth
-        self._constants = constants or fitted()
+        self.constants = constants or fitted()
         self._gpus = {gpu.name: gpu for gpu in rig.gpus}
         self._calibration = rig.calibration or Calibration()
-        self._processors = {HOST: host_processor(rig.host, settings, self._constants)}
+        self._processors = {HOST: host_processor(rig.host, settings, self.constants)}
         self._known: dict[tuple[object, ...], Time] = {}
+        self._devices = tuple(devices)
+        self._prompt = prompt
+        self.step = step_of(job, settings)
+        self._drafts_itself = self.step.drafter is SpecType.MTP and job.draft is None
+        self.graph = graph_of(job.model, mtp=self._drafts_itself)
         ubatch = max(1, settings.ubatch_tokens)
         self.tokens = prompt / math.ceil(prompt / ubatch) if prompt else ubatch  # in the average ubatch
-        # Repacked weights are not in a host buffer, so they are never uploaded (ggml-backend.cpp).
-        repacked = settings.repack and not settings.pinned
-        self.prompt_device = HOST if repacked else prompt_device(rig, devices, settings, self.tokens)
+        self.prompt_device = self._worker_for_ram(self.tokens)
 
     def tensor(self, tensor: Tensor, device: str) -> Time:
         """Return what multiplying by a tensor costs, if it is kept on this device."""
-        if tensor.layer is not None and tensor.layer not in graph_of(self._model).blocks:
+        if is_lookup(tensor) or (tensor.layer is not None and tensor.layer not in self.graph.blocks):
             return Time()
-        key = (device, *kind_of(tensor))
+        key = (device, *kind_of(self._model, tensor))
         if key not in self._known:
             self._known[key] = self._price_tensor(tensor, device)
         return self._known[key]
 
-    def layer(self, index: int, device: str) -> Time:
-        """Return what a block costs besides its weights: small kernels, attention and recurrent state."""
-        block = graph_of(self._model).blocks.get(index)
+    def layer(self, index: int, device: str, heads: float = 1.0) -> Time:
+        """Return what a block costs besides its weights: small kernels, attention and recurrent state.
+
+        `heads` is the share of them that this device has.
+        """
+        block = self.graph.blocks.get(index)
         if block is None:
             return Time()
         layer = self._model.layers[index]
-        key = (device, block.kernels, layer)
+        key = (device, block.kernels, layer, heads)
         if key not in self._known:
-            self._known[key] = self._price_layer(layer, block.kernels, device)
+            self._known[key] = self._price_layer(layer, block.kernels, device, heads)
         return self._known[key]
 
     def hop(self, source: str, target: str) -> Time:
         """Return what one graph split costs, with the copy of the activations."""
         key = (source, target)
         if key not in self._known:
-            decode = self._split(source, target, 1)
+            decode = self.step.verifying(lambda tokens: self._split(source, target, tokens))
             prefill = self._split(self._for_prompts(source), self._for_prompts(target), self.tokens) / self.tokens
-            self._known[key] = Time(decode * self._calibration.gpu_decode, prefill * self._calibration.gpu_prefill)
+            self._known[key] = self.on_cards(Time(decode, prefill))
         return self._known[key]
+
+    def overhead(self) -> Time:
+        """Return what drafting costs wherever the model's tensors are: the host's work, and a separate drafter."""
+        if self.step.drafter is None:
+            return Time()
+        host = self.step.for_each_token(self.step.drafted * self.constants.levers.draft_token_us * MICROSECOND)
+        drafter = self._price_drafter(self.job.draft) if self.job.draft else Time()
+        return Time(host + drafter.decode, drafter.prefill)
+
+    def on_cards(self, time: Time) -> Time:
+        """Return a time with the correction that `rigfit bench` measured for the cards."""
+        return Time(time.decode * self._calibration.gpu_decode, time.prefill * self._calibration.gpu_prefill)
+
+    def decode_share(self, tensor: Tensor) -> float:
+        """Return the part of a tensor that is read for each token that is written."""
+        return self._for_each_token(tensor, lambda tokens: self.read_share(tensor, tokens))
 
     def read_share(self, tensor: Tensor, tokens: float) -> float:
         """Return the part of a tensor that this many tokens read between them."""
@@ -90,12 +116,12 @@ class OpCosts:
             return 1.0
         # Some experts are far more popular than others, so even a large ubatch leaves many unused.
         used = self._model.used_share
-        evenness = self._constants.shared.routing_evenness * _breadth(self._model)
+        evenness = self.constants.shared.routing_evenness * _breadth(self._model)
         return 1 - (1 - used) * math.pow(1 + (tokens - 1) * used / evenness, -evenness)
 
     def upload(self, size: float, device: str) -> float:
         """Return the time to copy weights from RAM to a card."""
-        link_gbs, shared = self._gpus[device].link_gbs, self._constants.shared
+        link_gbs, shared = self._gpus[device].link_gbs, self.constants.shared
         seconds = size / (link_gbs * GB * shared.link_bandwidth)
         pinned = self._settings.pinned and self._settings.load_mode not in _UNPINNED_MODES
         if not pinned and link_gbs < COHERENT_LINK_GBS:
@@ -107,60 +133,112 @@ class OpCosts:
         if self.prompt_device == HOST or tensor.role in (Role.EMBEDDING, Role.OUTPUT):
             return 0.0
         seconds = self.upload(tensor.size * self.read_share(tensor, self.tokens), self.prompt_device)
-        split = self._constants.shared.host_split_us * MICROSECOND  # each offloaded weight starts one
+        split = self.constants.shared.host_split_us * MICROSECOND  # each offloaded weight starts one
         return (seconds + split) / self.tokens * self._calibration.gpu_prefill
 
     def from_disk(self, tensor: Tensor) -> Time:
         """Return what a host tensor adds if none of it stays in RAM. Of a lookup table, only single rows are read."""
-        if tensor.role is Role.EMBEDDING:
+        if is_lookup(tensor):
             return Time()
         seconds = tensor.size / (self.job.rig.host.disk_gbs * GB)
-        return Time(seconds * self.read_share(tensor, 1), seconds * self.read_share(tensor, self.tokens) / self.tokens)
+        return Time(seconds * self.decode_share(tensor), seconds * self.read_share(tensor, self.tokens) / self.tokens)
+
+    def _for_each_token(self, tensor: Tensor, seconds: Seconds) -> float:
+        """Return a tensor's part of a written token, by how often a step uses it."""
+        if is_nextn(self._model, tensor):
+            return self._guessing(seconds)
+        if tensor.role is Role.OUTPUT and self._drafts_itself:
+            return self.step.verifying(seconds) + self.step.sampling(seconds)
+        return self.step.verifying(seconds)
+
+    def _guessing(self, seconds: Seconds) -> float:
+        """Each pass runs one of the NextN blocks."""
+        return self.step.guessing(seconds) / len([layer for layer in self._model.layers if layer.nextn])
 
     def _price_tensor(self, tensor: Tensor, device: str) -> Time:
-        if tensor.role is Role.EMBEDDING:
-            return Time()
         if tensor.type.name in NO_MATMUL_TYPES and len(tensor.shape) > 1 and self.job.rig.gpus:
             return self._price_on_cpu(tensor, device)
-        used = self.read_share(tensor, 1)
-        decode = self._processor(device).one_token(tensor) * used
+        decode = self._for_each_token(tensor, lambda tokens: self._product(tensor, device, tokens))
         if tensor.role is Role.OUTPUT:  # only a prompt's last token needs logits
-            return self._calibrated(decode, device, decode / self.tokens, device)
-        touched, worker = self.read_share(tensor, self.tokens), self._for_prompts(device)
-        prefill = self._processor(worker).batch(tensor, self.tokens * used / touched) * touched / self.tokens
-        time = self._calibrated(decode, device, prefill, worker)
+            return self._calibrated(decode, device, self._product(tensor, device, 1) / self.tokens, device)
+        worker = self._for_prompts(device)
+        time = self._calibrated(decode, device, self._batch(tensor, worker) / self.tokens, worker)
         return Time(time.decode, time.prefill + (self.upload_for_prompt(tensor) if device == HOST else 0.0))
+
+    def _product(self, tensor: Tensor, device: str, tokens: int) -> float:
+        """Return the time to multiply the tokens of one step. Many tokens upload weights, as a prompt does."""
+        touched = self.read_share(tensor, tokens)
+        worker = self._worker_for_ram(tokens) if device == HOST else device
+        each = tokens * self.read_share(tensor, 1) / touched
+        seconds = self._processor(worker).few_tokens(tensor, each) * touched
+        return seconds if worker == device else seconds + self.upload(tensor.size * touched, worker)
+
+    def _batch(self, tensor: Tensor, worker: str) -> float:
+        """Return the time to multiply one ubatch of a prompt."""
+        touched = self.read_share(tensor, self.tokens)
+        return self._processor(worker).batch(tensor, self.tokens * self.read_share(tensor, 1) / touched) * touched
 
     def _price_on_cpu(self, tensor: Tensor, device: str) -> Time:
         """Return the time of a type that no card multiplies. Kept on a card, it is copied back for every use."""
-        cpu = self._processors[HOST]
-        used = self.read_share(tensor, 1)
-        touched = self.read_share(tensor, self.tokens)
-        decode = cpu.one_token(tensor) * used + 2 * self._split(device, HOST, 1)
-        per_ubatch = cpu.batch(tensor, self.tokens * used / touched) * touched
-        per_ubatch += 2 * self._split(self._for_prompts(device), HOST, self.tokens)
-        if device != HOST:
-            copy = self.upload(tensor.size, device)
-            decode += copy
-            per_ubatch += copy
-        return self._calibrated(decode, HOST, per_ubatch / self.tokens, HOST)
+        copy = 0.0 if device == HOST else self.upload(tensor.size, device)
 
-    def _price_layer(self, layer: Layer, kernels: int, device: str) -> Time:
+        def step(tokens: int) -> float:
+            product = self._processors[HOST].few_tokens(tensor) * self.read_share(tensor, tokens)
+            return product + 2 * self._split(device, HOST, tokens) + copy
+
+        per_ubatch = self._batch(tensor, HOST) + 2 * self._split(self._for_prompts(device), HOST, self.tokens) + copy
+        return self._calibrated(self._for_each_token(tensor, step), HOST, per_ubatch / self.tokens, HOST)
+
+    def _price_layer(self, layer: Layer, kernels: int, device: str, heads: float) -> Time:
+        def step(tokens: int) -> float:
+            return self._block_step(layer, kernels, device, tokens, heads)
+
+        decode = self._guessing(step) if layer.nextn else self.step.verifying(step)
         keeper = device if self._settings.offload_cache else HOST
-        decode = kernels * self._processor(device).kernel_s + self._attend_once(layer, self._processor(keeper))
-        if keeper != device:
-            decode += 2 * self._split(device, keeper, 1)
         worker = self._for_prompts(keeper)
         per_ubatch = kernels * self._processor(self._for_prompts(device)).kernel_s
         if worker != keeper:
             per_ubatch += self.upload(self._cache_bytes(layer, self._depth), worker)
-        prefill = per_ubatch / self.tokens + self._attend_in_batch(layer, self._processor(worker))
+        prefill = per_ubatch / self.tokens + heads * self._attend_in_batch(layer, self._processor(worker))
         return self._calibrated(decode, device, prefill, worker)
 
-    def _attend_once(self, layer: Layer, processor: Processor) -> float:
-        read = self._cache_bytes(layer, self._depth) + 2 * layer.state_bytes  # the state is written back too
+    def _block_step(self, layer: Layer, kernels: int, device: str, tokens: int, heads: float = 1.0) -> float:
+        """Return a block's small kernels and attention for the tokens of one step."""
+        keeper = device if self._settings.offload_cache else HOST
         cells = _visible(layer, self._depth)
-        return processor.attend_once(read + self._score_bytes(layer, cells), _attention_flops(layer, cells))
+        read = self._cache_bytes(layer, self._depth) + tokens * self._score_bytes(layer, cells)
+        read += (1 + tokens) * layer.state_bytes  # it is read once, and written for each token
+        attention = heads * self._processor(keeper).attend(read, _attention_flops(layer, cells), tokens)
+        growth = 1 + self.constants.levers.batch_kernels * (min(tokens, VECTOR_COLUMNS) - 1)
+        return kernels * self._processor(device).kernel_s * growth + attention + 2 * self._split(device, keeper, tokens)
+
+    def _price_drafter(self, draft: Model) -> Time:
+        """Return the time of a drafter that is a file of its own, on one device."""
+        device = self._settings.draft_device or (*self._devices, HOST)[0]
+        settings = replace(self._settings, draft_tokens=0)
+        own = OpCosts(
+            replace(self.job, model=draft), settings, self._devices, self._depth, self._prompt, self.constants
+        )
+        graph = graph_of(draft, mtp=self.step.drafter is SpecType.MTP)
+        blocks = [block for block in graph.blocks.values() if block.tensors]
+        counts = Counter(kind for block in blocks for _, kind in block.tensors)
+        inside = [(graph.kinds[kind], count) for kind, count in counts.items()]
+        outside = list(graph.outside)
+        if not {"output.weight", "token_embd.weight"} & draft.by_name.keys():
+            outside += self.graph.outside  # it borrows the model's output matrix
+
+        def body(tokens: int) -> float:
+            weights = sum(count * own._product(tensor, device, tokens) for tensor, count in inside)
+            layers = sum(own._block_step(draft.layers[one.index], one.kernels, device, tokens) for one in blocks)
+            return weights + layers
+
+        def head(tokens: int) -> float:
+            return sum(own._product(tensor, device, tokens) for tensor in outside)
+
+        decode = self.step.guessing(body) + self.step.sampling(head)
+        worker = self._for_prompts(device)
+        prefill = sum(count * own._batch(tensor, worker) for tensor, count in inside) / self.tokens
+        return self._calibrated(decode, device, prefill, worker)
 
     def _attend_in_batch(self, layer: Layer, processor: Processor) -> float:
         cells = _visible(layer, self._depth + self.tokens / 2)
@@ -177,7 +255,7 @@ class OpCosts:
     def _split(self, source: str, target: str, tokens: float) -> float:
         if source == target:
             return 0.0
-        shared = self._constants.shared
+        shared = self.constants.shared
         seconds = (shared.host_split_us if HOST in (source, target) else shared.card_split_us) * MICROSECOND
         for gpu in (self._gpus[name] for name in (source, target) if name != HOST):
             # Within a machine most splits surround experts, which take one row in and give one row each back.
@@ -187,12 +265,17 @@ class OpCosts:
             seconds += RPC_ROUND_TRIPS * gpu.remote.latency_s if gpu.remote else 0.0
         return seconds
 
+    def _worker_for_ram(self, tokens: float) -> str:
+        if self._settings.repack and not self._settings.pinned:
+            return HOST  # repacked weights are not in a host buffer, so they are never uploaded (ggml-backend.cpp)
+        return prompt_device(self.job.rig, self._devices, self._settings, tokens)
+
     def _for_prompts(self, device: str) -> str:
         return self.prompt_device if device == HOST else device
 
     def _processor(self, device: str) -> Processor:
         if device not in self._processors:
-            self._processors[device] = card_processor(self._gpus[device].card, self._constants)
+            self._processors[device] = card_processor(self._gpus[device].card, self.constants)
         return self._processors[device]
 
     def _calibrated(self, decode: float, decoder: str, prefill: float, prefiller: str) -> Time:

@@ -8,13 +8,16 @@ from itertools import pairwise
 from fit.experts.cache import CacheGroup, cache_groups
 from fit.hardware.rig import HOST
 from fit.job import Job
-from fit.launch import Launch
+from fit.launch import Launch, Settings
+from fit.llamacpp.tensor_split import as_one_device, is_tensor_split
 from fit.placement import Placement
 from fit.speed.constants import Constants, fitted
-from fit.speed.graph import Graph, graph_of
+from fit.speed.graph import Graph
 from fit.speed.op_costs import OpCosts
+from fit.speed.processors import short_of_cores
 from fit.speed.shared_work import expert_cache_changes, hit_rate, paged_share, pipeline_saving
-from fit.speed.time_breakdown import TimeBreakdown, Work
+from fit.speed.tensor_split import sliced_work
+from fit.speed.time_breakdown import Limit, TimeBreakdown, Work, work_of
 from fit.speed.workload import Workload
 from gguf_tools.model import Role, Tensor
 
@@ -34,6 +37,8 @@ class Speed:
     cpu_share_decode: float = 0.0  # the part of the time that is the CPU's
     cpu_share_prefill: float = 0.0
     hit_rate: float | None = None  # of the expert cache, if there is one
+    acceptance: float | None = None  # accepted over drafted tokens, if there is a drafter
+    limit: Limit | None = None
 
 
 def predict(
@@ -48,9 +53,14 @@ def predict(
     """Return the speed with `depth` tokens already in the context. `paged_bytes` of weights do not fit in RAM."""
     placement, settings = launch.placement, launch.settings
     constants = constants or fitted()
-    costs = OpCosts(job, settings, placement.devices, depth, prompt, constants)
+    scheduled = as_one_device(launch) if is_tensor_split(launch) else launch
+    costs = OpCosts(job, scheduled.settings, placement.devices, depth, prompt, constants)
     groups = [group for group in cache_groups(job.model, placement, settings) if group.slots]
-    breakdown = _add_up(costs, launch, groups, paged_bytes)
+    weights = _weights(costs.graph, scheduled.placement)
+    in_ram = [(tensor, count) for tensor, device, count in weights if device == HOST]
+    breakdown = _add_up(costs, launch, scheduled.placement, weights)
+    _add_expert_cache(breakdown, costs, groups, settings.moe_cpu_share)
+    _add_paging(breakdown, costs, in_ram, paged_bytes)
 
     total = breakdown.total()
     prefill = total.prefill
@@ -60,16 +70,21 @@ def predict(
     all_known = all(job.rig.gpu(name).card.known for name in placement.devices)
     spread = 1.0 if all_known else GUESSED_CARD_SPREAD
     cpu = breakdown.cpu_time()
+    limit, bottleneck = breakdown.bottleneck(short_of_cores=_short_of_cores(costs, settings, in_ram))
+    low, high = _range(total.decode, constants.decode_range, spread)
+    on_prose, on_code = costs.step.speed_range()
     return Speed(
         decode_tps=1 / total.decode,
         prefill_tps=1 / prefill,
-        decode_range=_range(total.decode, constants.decode_range, spread),
+        decode_range=(low * on_prose, high * on_code),
         prefill_range=_range(prefill, constants.prefill_range, spread),
         depth=depth,
-        bottleneck=breakdown.bottleneck(),
+        bottleneck=bottleneck,
         cpu_share_decode=cpu.decode / total.decode,
         cpu_share_prefill=cpu.prefill / total.prefill,
         hit_rate=_mean_hit_rate(job, groups),
+        acceptance=costs.step.acceptance if costs.step.drafter else None,
+        limit=limit,
     )
 
 
@@ -79,28 +94,51 @@ def workload_seconds(job: Job, launch: Launch, workload: Workload, paged_bytes: 
     return workload.seconds(1 / speed.decode_tps, 1 / speed.prefill_tps)
 
 
-def _add_up(costs: OpCosts, launch: Launch, groups: list[CacheGroup], paged_bytes: int) -> TimeBreakdown:
-    placement = launch.placement
-    graph = graph_of(costs.job.model)
+def _add_up(
+    costs: OpCosts, launch: Launch, placement: Placement, weights: list[tuple[Tensor, str, int]]
+) -> TimeBreakdown:
+    """Return the sum of the single items. `placement` is the launch's as the scheduler sees it."""
     breakdown = TimeBreakdown(costs.prompt_device)
-    weights = _weights(graph, placement)
+    by_tensor = is_tensor_split(launch)
     for tensor, device, count in weights:
-        breakdown.add(_work(tensor), device, costs.tensor(tensor, device), count)
-    for index in graph.blocks:
+        if device == HOST or not by_tensor:
+            breakdown.add(work_of(tensor), device, costs.tensor(tensor, device), count)
+    for index in costs.graph.blocks:
         device = placement.layer_devices[index]
-        breakdown.add(Work.LAYERS, device, costs.layer(index, device))
-    for (source, target), count in Counter(pairwise(_route(graph, placement))).items():
+        if device == HOST or not by_tensor:
+            breakdown.add(Work.LAYERS, device, costs.layer(index, device))
+    if by_tensor:
+        for work, device, time in sliced_work(costs, launch):
+            breakdown.add(work, device, time)
+    for (source, target), count in Counter(pairwise(_route(costs.graph, placement))).items():
         if source != target:
             breakdown.add(Work.SPLITS, "", costs.hop(source, target), count)
-    for group in groups:
-        for work, device, time in expert_cache_changes(costs, group, launch.settings.moe_cpu_share):
-            breakdown.add(work, device, time)
-    if paged_bytes:
-        in_ram = [(tensor, count) for tensor, device, count in weights if device == HOST]
-        share = paged_share(paged_bytes, sum(tensor.size * count for tensor, count in in_ram))
-        for tensor, count in in_ram:
-            breakdown.add(Work.DISK, "", costs.from_disk(tensor), count * share)
+    if costs.step.drafter:
+        breakdown.add(Work.DRAFTING, "", costs.overhead())
     return breakdown
+
+
+def _add_expert_cache(breakdown: TimeBreakdown, costs: OpCosts, groups: list[CacheGroup], cpu_share: float) -> None:
+    for group in groups:
+        for work, device, time in expert_cache_changes(costs, group, cpu_share):
+            breakdown.add(work, device, time)
+
+
+def _add_paging(breakdown: TimeBreakdown, costs: OpCosts, in_ram: list[tuple[Tensor, int]], paged_bytes: int) -> None:
+    if not paged_bytes:
+        return
+    share = paged_share(paged_bytes, sum(tensor.size * count for tensor, count in in_ram))
+    for tensor, count in in_ram:
+        breakdown.add(Work.DISK, "", costs.from_disk(tensor), count * share)
+
+
+def _short_of_cores(costs: OpCosts, settings: Settings, in_ram: list[tuple[Tensor, int]]) -> bool:
+    """Return whether it is the cores that hold back the tensors on which the CPU spends most."""
+    if not in_ram:
+        return False
+    tensor, _ = max(in_ram, key=lambda item: costs.tensor(item[0], HOST).decode * item[1])
+    tokens = 1 if tensor.role is Role.EXPERT else 1 + costs.step.drafted  # few tokens pick the same expert
+    return short_of_cores(costs.job.rig.host, settings, costs.constants, tensor, tokens)
 
 
 def _weights(graph: Graph, placement: Placement) -> list[tuple[Tensor, str, int]]:
@@ -127,10 +165,6 @@ def _route(graph: Graph, placement: Placement) -> Iterator[str]:
                 yield home
     yield placement.layer_devices[-1]
     yield from (placement.device_of(tensor) for tensor in graph.outside if tensor.role is Role.OUTPUT)
-
-
-def _work(tensor: Tensor) -> Work:
-    return Work.EXPERTS if tensor.role is Role.EXPERT else Work.WEIGHTS
 
 
 def _range(seconds: float, factors: tuple[float, float], spread: float) -> tuple[float, float]:

@@ -1,7 +1,7 @@
 """What a card or the CPU can do per second, and what a matrix product and attention cost on it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fit.hardware.numa import reach
 from fit.hardware.rig import Card, Family, Host
@@ -13,6 +13,7 @@ from gguf_tools.model import Role, Tensor
 
 MICROSECOND = 1e-6
 F32_BYTES = 4
+VECTOR_COLUMNS = 8  # up to this many tokens use the matrix-vector kernel (ggml-cuda/mmvq.cuh, MMVQ_MAX_BATCH_SIZE)
 THREADS_PER_CORE = 2  # assumed: a rig knows only its physical cores
 # One token's attention fills few of a kernel's tiles. Kimi-K2.5 on P40s lost 12 ms over 2,500 cells to it
 # (llama.cpp discussion 19248).
@@ -42,27 +43,39 @@ class Processor:
     matmul_flops: float  # for a batch
     attention_flops: float  # for a batch
     kernel_s: float
+    column: float  # what each further token of a small batch adds to the unpacking
     tile_tokens: float = 0.0
     activation_passes: float = 0.0
 
-    def one_token(self, tensor: Tensor) -> float:
-        """Return the time to multiply one token by the whole tensor."""
+    def reading(self, tensor: Tensor) -> float:
+        """Return the time to read the whole tensor."""
+        return tensor.size / (self.expert_read_bytes if tensor.role is Role.EXPERT else self.read_bytes)
+
+    def unpacking(self, tensor: Tensor, tokens: float = 1) -> float:
+        """Return the time of the arithmetic for a few tokens and the whole tensor."""
         work = effort(tensor.type)
         weights = tensor.elements * (work.cpu_decode if self.is_cpu else work.gpu_decode)
-        rate = self.expert_read_bytes if tensor.role is Role.EXPERT else self.read_bytes
-        return slowest(tensor.size / rate, weights / self.unpacked_weights)
+        return weights * (1 + self.column * (tokens - 1)) / self.unpacked_weights
+
+    def few_tokens(self, tensor: Tensor, tokens: float = 1) -> float:
+        """Return the time to multiply the tokens of one decoding step by the whole tensor."""
+        if tokens > VECTOR_COLUMNS:
+            return self.batch(tensor, tokens)
+        return slowest(self.reading(tensor), self.unpacking(tensor, tokens))
 
     def batch(self, tensor: Tensor, tokens: float) -> float:
         """Return the time to multiply this many tokens by the whole tensor."""
         flops = 2 * tensor.elements * (effort(tensor.type).cpu_prefill if self.is_cpu else 1.0)
-        once = self.one_token(tensor)
+        once = self.few_tokens(tensor)
         activations = tokens * sum(tensor.shape[:2]) * math.prod(tensor.shape[2:]) * F32_BYTES * self.activation_passes
         product = slowest(once, flops * (tokens + self.tile_tokens) / self.matmul_flops)
         return min(tokens * once, product + activations / self.read_bytes)
 
-    def attend_once(self, cache_bytes: float, flops: float) -> float:
+    def attend(self, cache_bytes: float, flops: float, tokens: int) -> float:
+        """Return the time of one decoding step's attention. `flops` is one token's."""
         reading = cache_bytes / (self.read_bytes * CACHE_READ)
-        return slowest(reading, flops / (self.attention_flops * (1.0 if self.is_cpu else SINGLE_TOKEN_ATTENTION)))
+        filled = 1.0 if self.is_cpu else min(1.0, SINGLE_TOKEN_ATTENTION * tokens)
+        return slowest(reading, flops * tokens / (self.attention_flops * filled))
 
 
 def kernel_family(card: Card) -> Family:
@@ -81,6 +94,7 @@ def card_processor(card: Card, constants: Constants) -> Processor:
         matmul_flops=flops * kernels.matmul,
         attention_flops=flops * kernels.attention,
         kernel_s=kernels.kernel_us * MICROSECOND,
+        column=constants.columns[kernel_family(card)],
         tile_tokens=constants.shared.tile_tokens,
         activation_passes=constants.shared.activation_passes,
     )
@@ -102,4 +116,14 @@ def host_processor(host: Host, settings: Settings, constants: Constants) -> Proc
         matmul_flops=flops,
         attention_flops=flops * CPU_ATTENTION,
         kernel_s=(CPU_OPERATION_US + shared.barrier_us * cores) * MICROSECOND,
+        column=constants.levers.cpu_column,
     )
+
+
+def short_of_cores(host: Host, settings: Settings, constants: Constants, tensor: Tensor, tokens: float) -> bool:
+    """Return whether more cores would speed up this product more than faster RAM would."""
+    faster_ram = host_processor(replace(host, bandwidth_gbs=2 * host.bandwidth_gbs), settings, constants)
+    shared = constants.shared
+    doubled = shared._replace(core_gweights=2 * shared.core_gweights, core_gbs=2 * shared.core_gbs)
+    more_cores = host_processor(host, settings, replace(constants, shared=doubled))
+    return more_cores.few_tokens(tensor, tokens) < faster_ram.few_tokens(tensor, tokens)

@@ -38,7 +38,7 @@ def expert_cache_changes(costs: OpCosts, group: CacheGroup, cpu_share: float) ->
     for tensor in group.tensors:
         yield Work.EXPERTS, HOST, Time(-costs.tensor(tensor, HOST).decode * layers * on_card)
         yield Work.EXPERTS, card, Time(costs.tensor(tensor, card).decode * layers * on_card)
-        upload = costs.upload(tensor.size * costs.read_share(tensor, 1), card) / SMALL_UPLOAD_RATE
+        upload = costs.upload(tensor.size * costs.decode_share(tensor), card) / SMALL_UPLOAD_RATE
         yield Work.UPLOADS, card, Time(upload * layers * uploaded)
         if card == costs.prompt_device:  # a large ubatch reads what this card's cache holds, and changes nothing
             yield Work.EXPERTS, HOST, Time(0.0, -costs.upload_for_prompt(tensor) * layers * group.fraction)

@@ -1,10 +1,11 @@
 """Where a token's time goes."""
 
 from collections import defaultdict
-from enum import Enum
+from enum import Enum, StrEnum
 
 from fit.hardware.rig import HOST
 from fit.speed.time import Time
+from gguf_tools.model import Role, Tensor
 
 _LEAST_SECONDS = 1e-9  # a file with no weights still has a finite speed
 
@@ -17,7 +18,34 @@ class Work(Enum):
     LAYERS = ("attention and small kernels on {}", "attention and small operations on the CPU")
     UPLOADS = ("uploading experts to {}", "")
     SPLITS = ("passing activations between devices", "")
+    ALL_REDUCES = ("summing the cards' results over their links", "")
+    LAUNCHES = ("one core launching kernels for all the cards", "")
+    DRAFTING = ("drafting and sampling tokens", "")
     DISK = ("reading weights from disk", "")
+
+
+class Limit(StrEnum):
+    """The part of the rig that holds decode back most."""
+
+    CARD = "card"
+    CORES = "cores"
+    RAM_BANDWIDTH = "ram-bandwidth"
+    LINK = "link"
+    DISK = "disk"
+
+
+_LIMITS = {
+    Work.UPLOADS: Limit.LINK,
+    Work.SPLITS: Limit.LINK,
+    Work.ALL_REDUCES: Limit.LINK,
+    Work.LAUNCHES: Limit.CORES,
+    Work.DISK: Limit.DISK,
+}
+_SHORT_OF_CORES = {Work.WEIGHTS: "multiplying dense weights on the CPU", Work.EXPERTS: "multiplying experts on the CPU"}
+
+
+def work_of(tensor: Tensor) -> Work:
+    return Work.EXPERTS if tensor.role is Role.EXPERT else Work.WEIGHTS
 
 
 class TimeBreakdown:
@@ -41,14 +69,28 @@ class TimeBreakdown:
         host = self.on(HOST)
         return Time(host.decode, host.prefill if self._prompt_device == HOST else 0.0)
 
-    def bottleneck(self) -> str:
-        """Name the largest part of a decoded token. Cards that do the same work count together."""
-        seconds: defaultdict[tuple[Work, bool], float] = defaultdict(float)
+    def bottleneck(self, *, short_of_cores: bool) -> tuple[Limit, str]:
+        """Return what limits decode, and a sentence on the largest part of a token that it causes."""
+        parts: defaultdict[Limit, defaultdict[tuple[Work, bool], float]] = defaultdict(lambda: defaultdict(float))
         for (work, device), spent in self._decode.items():
-            seconds[work, device == HOST] += spent
-        if not seconds:
-            return "the model has no weights to read"
-        (work, on_cpu), spent = max(seconds.items(), key=lambda item: item[1])
-        cards = [device for kind, device in self._decode if kind is work and device != HOST]
-        doing = work.value[on_cpu].format(cards[0] if len(cards) == 1 else f"{len(cards)} GPUs")
-        return f"{spent / self.total().decode:.0%} of each token is {doing}"
+            parts[_limit(work, device, short_of_cores=short_of_cores)][work, device == HOST] += spent
+        if not parts:
+            return Limit.CARD, "the model has no weights to read"
+        limit = max(parts, key=lambda limit: sum(parts[limit].values()))
+        (work, on_cpu), spent = max(parts[limit].items(), key=lambda item: item[1])
+        return limit, f"{spent / self.total().decode:.0%} of each token is {self._doing(work, limit, on_cpu=on_cpu)}"
+
+    def _doing(self, work: Work, limit: Limit, *, on_cpu: bool) -> str:
+        on_a_card, on_the_cpu = work.value
+        if not on_cpu:  # cards that do the same work count together
+            cards = [device for kind, device in self._decode if kind is work and device != HOST]
+            return on_a_card.format(cards[0] if len(cards) == 1 else f"{len(cards)} GPUs")
+        if limit is Limit.RAM_BANDWIDTH:
+            return f"{on_the_cpu}, limited by its bandwidth"
+        return f"{_SHORT_OF_CORES.get(work, on_the_cpu)}, limited by its cores"
+
+
+def _limit(work: Work, device: str, *, short_of_cores: bool) -> Limit:
+    if device != HOST:
+        return _LIMITS.get(work, Limit.CARD)
+    return Limit.CORES if short_of_cores or work is Work.LAYERS else Limit.RAM_BANDWIDTH

@@ -1,0 +1,33 @@
+"""The drafts that are worth comparing for a job."""
+
+from fit.job import Job
+from fit.launch import Settings
+from fit.llamacpp.draft import draft_lengths, runs_mtp, spec_type_for, with_drafting
+
+
+def drafting_choices(job: Job, settings: Settings) -> list[Settings]:
+    """Return the settings with each draft length. The first has no draft, unless the user asked for one."""
+    plain = with_drafting(job, settings, 0)
+    drafts = [with_drafting(job, settings, tokens) for tokens in draft_lengths(job) if tokens]
+    if drafting_is_asked_for(job):
+        return drafts or [plain]
+    if not may_draft(job) or settings.embeddings:
+        return [plain]
+    return [plain, *(one for one in drafts if one.n_parallel * (1 + one.draft_tokens) <= one.ubatch_tokens)]
+
+
+def drafting_is_asked_for(job: Job) -> bool:
+    """Return whether the user named a drafter or a draft length. A sidecar that was only found is not asked for."""
+    request = job.request
+    if request.mtp or (request.draft and job.draft):
+        return True
+    return bool(request.draft_tokens) and may_draft(job)
+
+
+def may_draft(job: Job) -> bool:
+    """Return whether there is a drafter that the planner is free to use, and that the engine runs."""
+    if job.request.mtp is False or job.request.logits_all or job.engine.python:
+        return False
+    if not (job.draft or runs_mtp(job.model)):
+        return False
+    return job.engine.has_spec_type(spec_type_for(job.draft))

@@ -1,0 +1,96 @@
+"""One step of decoding: the tokens that it drafts, verifies and keeps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fit.job import Job
+from fit.launch import Settings
+from fit.llamacpp.draft import SpecType, drafter_of, rolls_back
+
+Seconds = Callable[[int], float]  # what an item takes for a batch of this many tokens
+
+# The chance that a draft's first token is accepted: on prose, on mixed prompts, and on code. MTP's figures follow the
+# published runs of Qwen's models (scripts/speed_data/pairs.csv). The others are estimates from a few reports each.
+_FIRST_TOKEN = {
+    SpecType.MTP: (0.66, 0.87, 0.97),
+    SpecType.DFLASH: (0.60, 0.82, 0.93),
+    SpecType.EAGLE3: (0.55, 0.75, 0.90),
+    SpecType.SIMPLE: (0.55, 0.75, 0.92),
+}
+_EACH_FURTHER = 0.96  # each further token's chance, as a share of the one before it
+
+
+@dataclass(frozen=True)
+class Step:
+    """The default is a step without a draft, which writes one token."""
+
+    drafter: SpecType | None = None
+    drafted: int = 0
+    acceptance: float = 0.0  # accepted over drafted tokens
+    acceptance_range: tuple[float, float] = (0.0, 0.0)
+    users: int = 1
+    repeats: float = 1.0  # how often the model runs in a step
+
+    @property
+    def tokens(self) -> float:
+        """How many it writes, on average."""
+        return 1 + self.drafted * self.acceptance
+
+    @property
+    def _share(self) -> float:
+        """The part of a conversation's time that drafting changes.
+
+        With several users the rest goes on waiting for the others. On the one rig that was published, a gain of 1.7
+        fell to 1.08 with two users, and to 1.0 with four.
+        """
+        return 1 / self.users
+
+    def verifying(self, seconds: Seconds) -> float:
+        """Return what an item of the model costs for each token that is written."""
+        plain = seconds(1)
+        if not (self.drafted and plain):
+            return plain
+        growth = seconds(self.users * (1 + self.drafted)) / seconds(self.users)
+        return self.for_each_token(plain * growth * self.repeats) + plain * (1 - self._share)
+
+    def guessing(self, seconds: Seconds) -> float:
+        """Return what an item of the drafter costs for each token that is written."""
+        return self.sampling(seconds) + self.for_each_token(seconds(1 + self.drafted))  # it reads what was verified
+
+    def sampling(self, seconds: Seconds) -> float:
+        """Return the same for the drafter's output matrix, which runs only to draft."""
+        if self.drafter is SpecType.DFLASH:  # one pass drafts the whole block
+            return self.for_each_token(seconds(1 + self.drafted))
+        return self.for_each_token(self.drafted * seconds(1))
+
+    def for_each_token(self, step_seconds: float) -> float:
+        return step_seconds * self._share / self.tokens
+
+    def speed_range(self) -> tuple[float, float]:
+        """Return the speed on prose and on code, as factors of the speed at the assumed acceptance."""
+        low, high = ((1 + self.drafted * acceptance) / self.tokens for acceptance in self.acceptance_range)
+        return low**self._share, high**self._share
+
+
+def step_of(job: Job, settings: Settings) -> Step:
+    drafter, drafted = drafter_of(settings), settings.draft_tokens
+    if drafter is None or job.engine.python:  # llama-cpp-python runs such a launch without its draft
+        return Step()
+    low, acceptance, high = (mean_acceptance(first, drafted) for first in _FIRST_TOKEN[drafter])
+    if job.request.acceptance is not None:
+        low = acceptance = high = job.request.acceptance
+    repeats = 1.0
+    if any(layer.state_bytes for layer in job.model.layers) and not rolls_back(job.model, drafter):
+        repeats += 1 - acceptance**drafted  # after a wrong guess it restores a checkpoint, and decodes again
+    # llama-server's default is four slots with one cache, whoever uses it. Separate caches are for separate users.
+    return Step(drafter, drafted, acceptance, (low, high), settings.streams, repeats)
+
+
+def mean_acceptance(first: float, drafted: int) -> float:
+    """Return accepted over drafted tokens. A token counts only if all those before it were accepted."""
+    accepted, reached, chance = 0.0, 1.0, first
+    for _ in range(drafted):
+        reached *= chance
+        accepted += reached
+        chance *= _EACH_FURTHER
+    return accepted / drafted
