@@ -18,6 +18,13 @@ class Job:
     projector: Model | None = None
     draft: Model | None = None
     adapters: tuple[Model, ...] = ()
+    sidecar: Model | None = None  # a drafter that lies beside the model, and that nobody asked for
+
+    def with_sidecar(self) -> "Job":
+        """Return the job as if `--draft` had named its sidecar, so that a preset keeps that file."""
+        if self.sidecar is None:
+            return self
+        return replace(self, draft=self.sidecar, sidecar=None, request=replace(self.request, draft=self.sidecar.source))
 
     def with_spec_type(self, settings: Settings) -> Settings:
         """Return the settings, with the `spec_type` that the request implies if they name none."""

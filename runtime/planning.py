@@ -9,6 +9,7 @@ from fit.findings import Finding
 from fit.hardware.rig import Rig
 from fit.job import Job
 from fit.launch import Launch
+from fit.llamacpp.draft import SpecType, runs_mtp, spec_type_for
 from fit.llamacpp.engine import Engine
 from fit.plan import Plan
 from fit.planner import make_plan
@@ -18,21 +19,28 @@ from runtime.engine.counter import ChosenCounter, counter_for, failed_counter
 from runtime.engine.findings import count_findings
 from runtime.engine.install import build_findings
 from runtime.models.opening import model_findings, open_model
+from runtime.models.sidecars import find_sidecar
 from runtime.rigs.numa import numa_findings
 
 _DISPROVED_BY_A_COUNT = (Code.UNKNOWN_TENSOR_TYPE, Code.PAST_ENGINE_LIMIT)
 
 
 def prepare_job(source: str | Model, rig: Rig, request: Request, engine: Engine) -> Job:
-    return Job(
-        model=open_model(source) if isinstance(source, str) else source,
+    model = open_model(source) if isinstance(source, str) else source
+    may_draft = not request.draft and request.mtp is not False and not runs_mtp(model)
+    job = Job(
+        model=model,
         rig=with_cores(rig, request.threads),
         request=request,
         engine=engine,
         projector=open_model(request.mmproj, "projector") if request.mmproj else None,
         draft=open_model(request.draft, "drafter") if request.draft else None,
         adapters=tuple(open_model(path, "adapter") for path in request.loras),
+        sidecar=find_sidecar(model) if may_draft else None,
     )
+    if request.mtp and job.sidecar and spec_type_for(job.sidecar) is SpecType.MTP:
+        return job.with_sidecar()
+    return job
 
 
 def with_cores(rig: Rig, threads: int | None) -> Rig:

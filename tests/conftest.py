@@ -9,10 +9,14 @@ import pytest
 from lab import built
 from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.client import DryRunner
+from tests import ggufs
+from tests.hub import TOKEN, serving
 
 _ENGINE_VARIABLES = (
     "LLAMA_ARG_",
     "LLAMA_API_KEY",
+    "LLAMA_CACHE",
+    "OLLAMA_MODELS",
     "GGML_",
     "STANDIN_GPUS",
     "CUDA_VISIBLE_DEVICES",
@@ -75,6 +79,27 @@ def cli():
         )
 
     return run
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The settings reach this process through the library's constants, and commands through the environment."""
+    from huggingface_hub import constants
+
+    folder = tmp_path / "repo"
+    ggufs.write(folder / "Tiny-Q4_K_M.gguf", rows=4096, tokens=20_000)
+    ggufs.write(folder / "UD-Q2_K_XL" / "Tiny é-UD-Q2_K_XL.gguf", split_max_tensors=2)
+    ggufs.write(folder / "mmproj-F16.gguf", arch="clip")
+    (folder / "imatrix_unsloth.gguf").touch()
+    (folder / "README.md").touch()
+    with serving(folder) as hub:
+        for name, value in {"ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hf"), "HF_HUB_OFFLINE": False}.items():
+            monkeypatch.setattr(constants, name, value)
+            monkeypatch.setenv(name if name.startswith("HF_") else f"HF_{name}", str(value))
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf-home"))
+        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        yield hub
 
 
 @pytest.fixture(scope="module")

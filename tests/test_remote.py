@@ -19,30 +19,11 @@ from runtime.models.download import ensure_local
 from runtime.models.hub import Address, parse_address
 from runtime.models.opening import list_models, model_findings, open_model
 from tests import ggufs
-from tests.hub import COMMIT, REPO, TOKEN, serving
+from tests.hub import COMMIT, REPO, TOKEN
 
 SPLIT = f"hf:{REPO}:UD-Q2_K_XL"
 SINGLE = f"hf:{REPO}:Q4_K_M"
 SAMPLES = Path(__file__).parent / "samples"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """The settings reach this process through the library's constants, and commands through the environment."""
-    folder = tmp_path / "repo"
-    ggufs.write(folder / "Tiny-Q4_K_M.gguf", rows=4096, tokens=20_000)
-    ggufs.write(folder / "UD-Q2_K_XL" / "Tiny é-UD-Q2_K_XL.gguf", split_max_tensors=2)
-    ggufs.write(folder / "mmproj-F16.gguf", arch="clip")
-    (folder / "imatrix_unsloth.gguf").touch()
-    (folder / "README.md").touch()
-    with serving(folder) as hub:
-        for name, value in {"ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hf"), "HF_HUB_OFFLINE": False}.items():
-            monkeypatch.setattr(constants, name, value)
-            monkeypatch.setenv(name if name.startswith("HF_") else f"HF_{name}", str(value))
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf-home"))
-        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-        yield hub
 
 
 @pytest.fixture

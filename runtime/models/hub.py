@@ -86,7 +86,7 @@ def offers(address: Address, kind: FileKind = FileKind.MODEL) -> dict[str, Addre
         raise join_pieces(address.source)
     if address.names_file:
         return {address.source: address}
-    files = [path for path in listing(address) if path.startswith(address.path and f"{address.path}/")]
+    files = [path for path in _listing(address) if path.startswith(address.path and f"{address.path}/")]
     firsts = _first_shards(files, kind)
     if kind is FileKind.DRAFTER and not firsts:
         firsts = _first_shards(files, FileKind.MODEL)  # a small model will do as a draft
@@ -153,9 +153,18 @@ def _matching(address: Address, paths: list[str]) -> list[str]:
     return exact or [path for path in paths if word.search(stem(path).upper())]
 
 
-def listing(address: Address) -> list[str]:
+def known_files(address: Address) -> list[str]:
+    """Return the paths of the repository's files, without asking the hub again if it was ever asked."""
+    return list(filter(is_safe, store.load_listing(_listing_url(address)))) or _listing(address)
+
+
+def _listing_url(address: Address) -> str:
+    return f"{_endpoint()}/api/models/{address.repo}/tree/{quote(address.revision, safe='')}?recursive=true"
+
+
+def _listing(address: Address) -> list[str]:
     """Return the paths of the repository's files: those that are known here, if the hub cannot be reached."""
-    url = f"{_endpoint()}/api/models/{address.repo}/tree/{quote(address.revision, safe='')}?recursive=true"
+    url = _listing_url(address)
     try:
         paths = _fetch_listing(url)
     except http.UnreachableError:
