@@ -103,7 +103,11 @@ class Code(StrEnum):
     # Hardware
     UNKNOWN_CARD = "unknown-card", "The card is not in the catalogue, so its speed is a guess."
     CARD_SIZE_ASSUMED = "card-size-assumed", "The card comes in several sizes, and one was assumed."
-    DEVICE_NAME_ASSUMED = "device-name-assumed", "A card is given a CUDA name, though its real backend is not CUDA."
+    DEVICE_NAME_ASSUMED = "device-name-assumed", "Nothing says which backend runs a card, so one is assumed."
+    ECC_ASSUMED = "ecc-assumed", "ECC changes how much memory the card has, and one setting was assumed."
+    METAL_SHARE_ASSUMED = "metal-share-assumed", "The share of a Mac's RAM that Metal may use is that of macOS 26."
+    CARVE_OUT = "carve-out", "An integrated GPU's memory is set aside in firmware, and is not part of the RAM."
+    INTEGRATED_LEFT_OUT = "integrated-left-out", "An integrated GPU beside a real card is used only if asked for."
     HOST_ASSUMED = "host-assumed", "Figures for the host were not given, and are assumed."
     FREE_ABOVE_TOTAL = "free-above-total", "A card's free memory is said to be more than its total."
     FREE_UNKNOWN = "free-unknown", "The driver does not tell a card's free memory, so it is taken as idle."

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from fit.hardware.host import HostFigures
 from fit.units import GIB, MIB
 from runtime.engine.listing import Listed, Listing
 from runtime.rigs.detect import host, machine
@@ -106,11 +107,12 @@ class Machine:
                     folder = f"sys/devices/system/cpu/cpu{cpu}/topology"
                     self.write(f"{folder}/thread_siblings_list", f"{core},{core + cores}")
                     self.write(f"{folder}/physical_package_id", sockets[number] if sockets else number)
-        self.write("proc/meminfo", f"MemAvailable:   {int(sum(gib for _, gib in nodes) * GIB) // 1024} kB")
+        kib = int(sum(gib for _, gib in nodes) * GIB) // 1024
+        self.write("proc/meminfo", f"MemTotal:   {kib} kB\nMemAvailable:   {kib} kB")
         self.mask(range(2 * cores))
 
     def rig(self, bandwidth_gbs=100.0):
-        return machine.detect_rig(bandwidth_gbs=bandwidth_gbs)
+        return machine.detect_rig(HostFigures(bandwidth_gbs=bandwidth_gbs))
 
 
 @pytest.fixture(name="box")

@@ -7,13 +7,16 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fit.hardware.integrated import metal_bytes
+from fit.hardware.links import C2C_GBS, pcie_gbs
+from fit.hardware.names import Maker, card_maker, is_slip, looks_integrated, named_maker, read_name
 from fit.hardware.rig import Card, Family, Host
 from fit.units import GIB, MIB
 from gguf_tools.errors import InputError
 
-C2C_GBS = 450.0  # NVLink-C2C is 900 GB/s, both ways together
-USABLE_SHARE = 0.94  # of memory as sold, for a size that the catalogue lacks: ECC and the system take up to 6%
-_LANE_GBS = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
+GUESSED_GBS, GUESSED_TFLOPS = 300.0, 10.0  # for a card that is not listed: those of a modest one
+_USABLE_RAM_SHARE = 0.94  # of a machine's RAM as sold: an estimate of what its system leaves
+_ECC_SHARE = 0.937  # of GDDR memory is left with ECC on: a P40 has 22905 MiB of 24445
 
 # What the driver's context takes from an idle card. Published logs show 148 MiB on a P40, 256 on a P100,
 # 262 to 344 on an RTX 3090 and 472 on an RTX 4090; the rest are cautious guesses.
@@ -32,12 +35,7 @@ _FAMILIES = (
     ((6, 0), Family.PASCAL_FP16),
     ((0, 0), Family.PASCAL),
 )
-_NOISE = re.compile(
-    r"nvidia|geforce|tesla|quadro|radeon|instinct|graphics|generation|edition|workstation|blackwell|"
-    r"\b(?:amd|intel|apple|gpu|oem|lhr|fe|oc|founders|with max q design)\b|\b(?:rtx|gtx|rx)|\bhbm\d?e?\b"
-)
-_SIZE = re.compile(r"\b(\d{1,3}) ?g(?:i?b)?\b")
-_FORM = re.compile(r"\b(pcie|sxm|nvl)\d?\b")
+_MAKERS_FAMILIES = {Maker.AMD: Family.AMD, Maker.APPLE: Family.APPLE, None: Family.OTHER}
 
 
 @dataclass(frozen=True)
@@ -46,120 +44,158 @@ class CatalogueRow:
     sold_gb: int
     idle_bytes: int  # free on an idle card, as `llama-server --list-devices` shows it
     host: Host | None = None  # for a GPU that comes with its CPU
-
-
-@dataclass(frozen=True)
-class _Name:
-    key: str
-    gb: int | None
-    form: str | None
-
-
-def pcie_gbs(generation: int, lanes: int) -> float:
-    return round(_LANE_GBS[min(max(generation, 1), max(_LANE_GBS))] * lanes, 2)
-
-
-def slot_name(generation: int, lanes: int) -> str:
-    return f"PCIe {generation}.0 x{lanes}"
+    ecc: bool | None = None  # the setting that these sizes are for; None if it takes no memory
 
 
 def family_of(capability: tuple[int, int]) -> Family:
     return next(family for least, family in _FAMILIES if capability >= least)
 
 
+def _whole_mib(size: float) -> int:
+    return int(size) // MIB * MIB
+
+
 def idle_bytes(family: Family, total: int) -> int:
     """Return what a GPU can use of `total` when nothing else runs on it."""
-    if family is Family.APPLE:  # Metal's recommendedMaxWorkingSetSize
-        return int(total * (0.75 if total > 36 * GIB else 0.66)) // MIB * MIB
-    context = min(_CONTEXT_MIB.get(family, _OTHER_CONTEXT_MIB) * MIB, int(total * _SMALL_CONTEXT_SHARE))
-    return (total - context) // MIB * MIB
+    if family is Family.APPLE:
+        return metal_bytes(total)
+    usual_context = _CONTEXT_MIB.get(family, _OTHER_CONTEXT_MIB) * MIB
+    return _whole_mib(total - min(usual_context, int(total * _SMALL_CONTEXT_SHARE)))
 
 
-def _read_name(name: str) -> _Name:
-    text = re.sub(r"[^a-z0-9]+", " ", re.sub(r"\([^()]*\)", " ", name[:200].lower()))
-    text = re.sub(r"\b(mobile|notebook)\b", "laptop", text)
-    size, form = _SIZE.search(text), _FORM.search(text)
-    key = _NOISE.sub("", _FORM.sub("", _SIZE.sub("", text))).replace(" ", "")
-    # NVIDIA names the 96 GB GH200 after the 120 or 480 GB of its CPU.
-    gb = int(size[1]) if size and not (key == "gh200" and int(size[1]) in (120, 240, 480)) else None
-    return _Name(key, gb, form[1] if form else None)
+def _read_card(row: dict[str, str]) -> Card:
+    major, _, minor = row["capability"].partition(".")
+    card = Card(
+        name=row["name"],
+        family=Family(row["family"]),
+        total_bytes=int(row["total_mib"]) * MIB,
+        bandwidth_gbs=float(row["gbs"]),
+        fp32_tflops=float(row["tflops"]),
+        link_gbs=C2C_GBS,
+        compute_capability=(int(major), int(minor)) if major else None,
+    )
+    if row["link"] == "c2c":
+        return card
+    if row["link"] == "shared":
+        return replace(card, link_gbs=card.bandwidth_gbs, unified=True)
+    generation, lanes = map(int, row["link"].split("x"))
+    return replace(card, link_gbs=pcie_gbs(generation, lanes), pcie=(generation, lanes))
+
+
+def _read_host(text: str, card: Card, idle: int) -> Host:
+    ram_gb, ram_gbs, cores = map(int, text.split("/"))
+    if card.unified and card.compute_capability:  # CUDA may use all RAM; other drivers cap the GPU
+        return Host(idle, ram_gbs, cores)
+    return Host(_whole_mib(ram_gb * GIB * _USABLE_RAM_SHARE), ram_gbs, cores)
 
 
 def _read_row(row: dict[str, str]) -> CatalogueRow:
-    family, total, bandwidth = Family(row["family"]), int(row["total_mib"]) * MIB, float(row["gbs"])
-    major, _, minor = row["capability"].partition(".")
-    link = {"c2c": C2C_GBS, "shared": bandwidth}.get(row["link"]) or pcie_gbs(*map(int, row["link"].split("x")))
-    capability = (int(major), int(minor)) if major else None
-    card = Card(row["name"], family, total, bandwidth, float(row["tflops"]), link, capability, row["link"] == "shared")
-    if "x" in row["link"]:
-        generation, lanes = row["link"].split("x")
-        card = replace(card, pcie=(int(generation), int(lanes)))
-    idle = int(row["free_mib"]) * MIB if row["free_mib"] else idle_bytes(family, total)
-    host = None
-    if row["host"]:
-        ram_gb, ram_gbs, cores = map(int, row["host"].split("/"))
-        whole_pool = card.unified and capability is not None  # CUDA may use all RAM; other drivers cap the GPU
-        host = Host(idle if whole_pool else int(ram_gb * 1024 * USABLE_SHARE) * MIB, ram_gbs, cores)
-    return CatalogueRow(card, int(row["gb"]), idle, host)
+    card = _read_card(row)
+    idle = int(row["free_mib"]) * MIB if row["free_mib"] else idle_bytes(card.family, card.total_bytes)
+    host = _read_host(row["host"], card, idle) if row["host"] else None
+    ecc = row["ecc"] == "on" if row["ecc"] else None
+    return CatalogueRow(card, int(row["gb"]), idle, host, ecc)
 
 
 @functools.cache
-def _index() -> dict[str, list[CatalogueRow]]:
+def _index() -> dict[str, list[dict[str, str]]]:
+    """Return the lines of the catalogue by their keys and aliases."""
     lines = Path(__file__).with_name("cards.csv").read_text(encoding="utf-8").splitlines()
-    index: dict[str, list[CatalogueRow]] = {}
+    index: dict[str, list[dict[str, str]]] = {}
     for row in csv.DictReader(line for line in lines if not line.startswith("#")):
-        entry = _read_row(row)
-        for key in filter(None, (_read_name(row["name"]).key, *row["aliases"].split("|"))):
-            index.setdefault(key, []).append(entry)
+        for key in filter(None, [read_name(row["name"]).key, *row["aliases"].split("|")]):
+            index.setdefault(key, []).append(row)
     return index
+
+
+def _entries(key: str, maker: Maker | None) -> list[CatalogueRow]:
+    """Return the cards of this key. A GTX 580 is no RX 580, so a maker that was named must be theirs."""
+    entries = [_read_row(row) for row in _index().get(key, [])]
+    return [entry for entry in entries if maker in (None, card_maker(entry.card))]
 
 
 def _resized(entry: CatalogueRow, gb: int) -> CatalogueRow:
     """Return the same chip with other memory: a modified card, or another build of a Mac."""
-    card, scale = entry.card, gb / entry.sold_gb
-    total = int(card.total_bytes * scale) // MIB * MIB
+    card, host, scale = entry.card, entry.host, gb / entry.sold_gb
+    total = _whole_mib(card.total_bytes * scale)
     idle = idle_bytes(card.family, total)
     if card.unified and card.family is not Family.APPLE:
-        idle = int(entry.idle_bytes * scale) // MIB * MIB
-    host = entry.host
+        idle = _whole_mib(entry.idle_bytes * scale)
     if host and card.unified:
-        host = replace(host, ram_bytes=max(idle, int(host.ram_bytes * scale) // MIB * MIB))
-    name = f"{re.sub(r' [0-9]+GB', '', card.name)} {gb}GB"
-    return CatalogueRow(replace(card, name=name, total_bytes=total), gb, idle, host)
+        host = replace(host, ram_bytes=max(idle, _whole_mib(host.ram_bytes * scale)))
+    name = re.sub(r" [0-9]+GB", "", card.name) + f" {gb}GB"
+    return CatalogueRow(replace(card, name=name, total_bytes=total), gb, idle, host, entry.ecc)
+
+
+def _large_enough(entries: list[CatalogueRow], size: int) -> CatalogueRow:
+    """Return the first that can have `size` bytes, or else the largest."""
+    for entry in entries:
+        if entry.sold_gb * GIB >= size:
+            return entry
+    return max(entries, key=lambda entry: entry.sold_gb)
 
 
 def variants(name: str) -> list[CatalogueRow]:
     """Return the cards that a name may mean, the likeliest first."""
-    wanted = _read_name(name)
-    found = _index().get(wanted.key, [])
-    sized = [entry for entry in found if entry.sold_gb == wanted.gb] or found
-    found = [entry for entry in sized if _read_name(entry.card.name).form in (None, wanted.form)] if wanted.form else []
-    found = found or sized
-    if not found or not wanted.gb:
+    wanted = read_name(name)
+    found = _entries(wanted.key, wanted.maker)
+    found = [entry for entry in found if entry.sold_gb == wanted.gb] or found
+    if wanted.form:
+        found = [entry for entry in found if read_name(entry.card.name).form in (None, wanted.form)] or found
+    if not found or not wanted.gb or found[0].sold_gb == wanted.gb:
         return found
-    return [found[0] if found[0].sold_gb == wanted.gb else _resized(found[0], wanted.gb)]
+    return [_resized(_large_enough(found, wanted.gb * GIB), wanted.gb)]
 
 
 def match_entry(name: str, at_least: int = 0) -> CatalogueRow | None:
     """Return the card of this name. Of its sizes, take the first that can have `at_least` bytes."""
     found = variants(name)
-    large_enough = (entry for entry in found if entry.sold_gb * GIB >= at_least)
-    return next(large_enough, max(found, key=lambda entry: entry.sold_gb, default=None))
+    return _large_enough(found, at_least) if found else None
 
 
-def suggestions(name: str, closeness: float = 0.6) -> list[str]:
-    wanted = _read_name(name).key
-    keys = difflib.get_close_matches(wanted, _index(), n=8, cutoff=closeness)
-    # People swap neighbouring digits, which difflib takes for a large change.
-    swapped = [key for key in _index() if sorted(key) == sorted(wanted)]
-    ranked = sorted(swapped + keys, key=lambda key: (key not in swapped, len(key) != len(wanted)))
-    return list(dict.fromkeys(_index()[key][0].card.name for key in ranked))[:4]
+def with_ecc(entry: CatalogueRow, ecc: bool) -> CatalogueRow:
+    """Return the card with the memory that it has under this ECC setting."""
+    if entry.ecc in (None, ecc):
+        return entry
+    before = entry.card.total_bytes
+    total = _whole_mib(before * _ECC_SHARE if ecc else before / _ECC_SHARE)
+    card = replace(entry.card, total_bytes=total)
+    return replace(entry, card=card, idle_bytes=entry.idle_bytes + total - before, ecc=ecc)
+
+
+def require_one_card(name: str) -> None:
+    """Refuse a name such as RTX 6000: NVIDIA gives each generation of its workstation cards the same numbers."""
+    wanted = read_name(name)
+    if not wanted.key.isdecimal() or "quadro" in name.lower():
+        return
+    keys = (wanted.key, f"a{wanted.key}", f"{wanted.key}ada", f"pro{wanted.key}")
+    meanings = [entries[0].card.name for key in keys if (entries := _entries(key, wanted.maker))]
+    if len(meanings) > 1:
+        raise InputError(f"{name!r} could be the {' or the '.join(meanings)}. Write one of these names.")
+
+
+def slips(name: str) -> list[str]:
+    """Return the listed cards of which this name is plainly a mistyping."""
+    wanted = read_name(name)
+    keys = [key for key in _index() if is_slip(wanted.key, key)]
+    return [entry.card.name for key in keys for entry in _entries(key, wanted.maker)[:1]]
+
+
+def suggestions(name: str) -> list[str]:
+    """Return a few listed cards with names like this one, the likeliest first."""
+    wanted = read_name(name)
+    keys = difflib.get_close_matches(wanted.key, _index(), n=8)
+    keys.sort(key=lambda key: len(key) != len(wanted.key))
+    close = [entry.card.name for key in keys for entry in _entries(key, wanted.maker)[:1]]
+    return list(dict.fromkeys(slips(name) + close))[:4]
 
 
 def unknown_card(name: str) -> InputError:
     close = suggestions(name)
     hint = f" Did you mean {' or '.join(close)}?" if close else ""
-    return InputError(f"Unknown GPU {name[:60]!r}.{hint} For another card, give its figures in a rig file (--rig).")
+    return InputError(
+        f"Unknown GPU {name[:60]!r}.{hint} For another card, give its free memory (NAME:FREE) or use a rig file."
+    )
 
 
 def find_card(name: str) -> Card:
@@ -170,11 +206,10 @@ def find_card(name: str) -> Card:
 
 
 def guessed_card(name: str, total: int, capability: tuple[int, int] | None = None) -> Card:
-    """Return a card that is not listed, with the speed of a modest one."""
-    family = family_of(capability) if capability else Family.OTHER
-    if not capability and re.search(r"amd|radeon|instinct|apple", name, re.IGNORECASE):
-        family = Family.APPLE if "apple" in name.lower() else Family.AMD
-    return Card(name, family, total, 300.0, 10.0, pcie_gbs(3, 16), capability, family is Family.APPLE, known=False)
+    """Return a card that is not listed, with what its name says and the speed of a modest one."""
+    family = family_of(capability) if capability else _MAKERS_FAMILIES.get(named_maker(name), Family.OTHER)
+    link = pcie_gbs(3, 16)
+    return Card(name, family, total, GUESSED_GBS, GUESSED_TFLOPS, link, capability, looks_integrated(name), known=False)
 
 
 def with_bandwidth(card: Card, bandwidth_gbs: float | None, tflops: float | None) -> Card:

@@ -90,6 +90,7 @@ class Gpu:
     pcie: tuple[int, int] | None = None  # the generation and lanes behind `link_gbs`, if they are known
     nvlink: bool = False  # joined by NVLink to the other cards that have this set
     peer_access: bool | None = None  # it can read other cards' memory over PCIe; None: nobody said
+    same_as: str | None = None  # the device as which another backend shows this very card
 
     @property
     def backend(self) -> Backend:
@@ -106,6 +107,11 @@ class Gpu:
     def shares_ram(self) -> bool:
         """Whether what it holds comes out of this machine's RAM."""
         return self.card.unified and not self.remote
+
+    @property
+    def copies_mapped_weights(self) -> bool:
+        """Whether a mapped file would be in RAM twice. Metal alone computes on the mapping itself (llama-model.cpp)."""
+        return self.shares_ram and self.backend is not Backend.METAL
 
     @property
     def buffer_name(self) -> str:
@@ -143,6 +149,11 @@ class Calibration:
     gpu_prefill: float = 1.0
 
 
+def _engine_order(gpu: Gpu) -> tuple[bool, str, int]:
+    prefix = device_prefix(gpu.name)
+    return gpu.remote is not None, prefix, int(gpu.name.removeprefix(prefix) or 0)
+
+
 @dataclass(frozen=True)
 class Rig:
     gpus: tuple[Gpu, ...]
@@ -152,10 +163,18 @@ class Rig:
     calibration: Calibration | None = None
     findings: tuple[Finding, ...] = ()
     cores_assumed: bool = False  # nobody said how many cores the host has
+    left_out: tuple[Gpu, ...] = ()  # devices that the engine lists and numbers, but that a plan does not use
+
+    @property
+    def every_gpu(self) -> tuple[Gpu, ...]:
+        """The devices in use and those left out. Each backend's are in the engine's order."""
+        if not self.left_out:
+            return self.gpus
+        return tuple(sorted(self.gpus + self.left_out, key=_engine_order))
 
     def prefill_gpu(self, order: Iterable[str]) -> str | None:
         """Return the card that computes prompts for weights in RAM: RPC devices take no such work."""
         return next((name for name in order if not self.gpu(name).remote), None)
 
     def gpu(self, name: str) -> Gpu:
-        return next(gpu for gpu in self.gpus if gpu.name == name)
+        return next(gpu for gpu in self.gpus + self.left_out if gpu.name == name)

@@ -24,7 +24,7 @@ def parse_endpoint(text: str, what: str) -> str:
 
 def endpoints(rig: Rig, placement: Placement) -> list[str]:
     """Return the value of `--rpc`. RPC0, RPC1... count across servers, so an unused one before a used one stays."""
-    remotes = [(gpu.remote.endpoint, gpu.name in placement.devices) for gpu in rig.gpus if gpu.remote]
+    remotes = [(gpu.remote.endpoint, gpu.name in placement.devices) for gpu in rig.every_gpu if gpu.remote]
     last_used = max((at for at, (_, used) in enumerate(remotes) if used), default=-1)
     return list(dict.fromkeys(endpoint for endpoint, _ in remotes[: last_used + 1]))
 
@@ -32,7 +32,9 @@ def endpoints(rig: Rig, placement: Placement) -> list[str]:
 def worker_command(endpoint: str) -> list[str]:
     host, port = endpoint.rsplit(":", 1)
     # The server binds only to a numeric address (ggml-rpc, inet_addr).
-    address = host if re.fullmatch(r"[0-9.]+", host) else "127.0.0.1" if host == "localhost" else "0.0.0.0"
+    address = "127.0.0.1" if host == "localhost" else host
+    if not re.fullmatch(r"[0-9.]+", address):
+        address = "0.0.0.0"
     return ["ggml-rpc-server", "--host", address, "--port", port]
 
 

@@ -1,13 +1,13 @@
 """A rig as a table, and as JSON."""
 
 import shlex
-from dataclasses import asdict
 
 from rich.table import Table
 from rich.text import Text
 
-from fit.hardware.catalogue import slot_name
-from fit.hardware.rig import HOST, Gpu, Host, Rig
+from fit.hardware.backends import backend_word
+from fit.hardware.links import slot_name
+from fit.hardware.rig import HOST, Gpu, Host, NumaNode, Remote, Rig
 from fit.units import MIB, show_size
 from rigfit.views.console import console, plain, print_trimmed
 from rigfit.views.findings import findings_list
@@ -34,8 +34,19 @@ def _gpu_json(gpu: Gpu) -> dict[str, object]:
         "numa_node": gpu.numa_node,
         "display": gpu.display,
         "ecc": gpu.ecc,
-        "rpc": gpu.remote and asdict(gpu.remote),
+        "rpc": gpu.remote and _remote_json(gpu.remote),
+        "backend": backend_word(gpu.backend),
+        "nvlink": gpu.nvlink,
+        "peer_access": gpu.peer_access,
     }
+
+
+def _remote_json(remote: Remote) -> dict[str, object]:
+    return {"endpoint": remote.endpoint, "index": remote.index, "latency_s": remote.latency_s}
+
+
+def _node_json(node: NumaNode) -> dict[str, object]:
+    return {"id": node.id, "cores": node.cores, "ram_bytes": node.ram_bytes, "socket": node.socket}
 
 
 def rig_json(rig: Rig) -> dict[str, object]:
@@ -44,12 +55,13 @@ def rig_json(rig: Rig) -> dict[str, object]:
         "format": 1,
         "detected": rig.detected,
         "gpus": [_gpu_json(gpu) for gpu in rig.gpus],
+        "left_out": [_gpu_json(gpu) for gpu in rig.left_out],
         "host": {
             "name": HOST,
             "free_bytes": host.ram_bytes,
             "bandwidth_gbs": host.bandwidth_gbs,
             "cores": host.cores,
-            "numa_nodes": [asdict(node) for node in host.nodes],
+            "numa_nodes": [_node_json(node) for node in host.nodes],
         },
         "env": dict(rig.env),
         "findings": [finding.to_dict() for finding in rig.findings],
@@ -60,17 +72,21 @@ def host_line(host: Host) -> str:
     return f"{show_size(host.ram_bytes)} of RAM to use, {host.bandwidth_gbs:.0f} GB/s at peak, {host.cores} cores"
 
 
-def _notes(gpu: Gpu) -> str:
-    notes = [
-        _capability(gpu) and f"cc {_capability(gpu)}",
-        gpu.pcie and slot_name(*gpu.pcie),
-        gpu.numa_node is not None and f"node {gpu.numa_node}",
-        gpu.shares_ram and "shares RAM",
-        gpu.ecc and "ECC",
-        gpu.display and "display",
-        gpu.remote and f"{gpu.remote.endpoint}, {gpu.remote.latency_s * 1000:.2g} ms",
-    ]
-    return ", ".join(note for note in notes if isinstance(note, str))
+def _notes(gpu: Gpu, *, used: bool) -> str:
+    notes = [] if used else ["left out"]
+    if gpu.same_as:
+        notes.append(f"same as {gpu.same_as}")
+    if capability := _capability(gpu):
+        notes.append(f"cc {capability}")
+    if gpu.pcie:
+        notes.append(slot_name(*gpu.pcie))
+    if gpu.numa_node is not None:
+        notes.append(f"node {gpu.numa_node}")
+    marks = {"NVLink": gpu.nvlink, "shares RAM": gpu.shares_ram, "ECC": gpu.ecc, "display": gpu.display}
+    notes += [mark for mark, applies in marks.items() if applies]
+    if gpu.remote:
+        notes.append(f"{gpu.remote.endpoint}, {gpu.remote.latency_s * 1000:.2g} ms")
+    return ", ".join(notes)
 
 
 def _cards(rig: Rig) -> Table:
@@ -80,18 +96,19 @@ def _cards(rig: Rig) -> Table:
     for heading in ("Free MiB", "of", "GB/s", "Link"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("", style="dim", overflow="fold")
-    for gpu in rig.gpus:
+    for gpu in rig.every_gpu:
         card = gpu.card
         bandwidth = f"{'' if card.known else '~'}{card.bandwidth_gbs:.0f}"
         link = "-" if gpu.shares_ram else f"{gpu.link_gbs:.3g}"
-        cells = (gpu.name, card.name, gpu.free_bytes // MIB, card.total_bytes // MIB, bandwidth, link, _notes(gpu))
+        notes = _notes(gpu, used=gpu in rig.gpus)
+        cells = (gpu.name, card.name, gpu.free_bytes // MIB, card.total_bytes // MIB, bandwidth, link, notes)
         table.add_row(*map(plain, cells))
     return table
 
 
 def show_rig(rig: Rig) -> None:
     out = console()
-    print_trimmed(out, _cards(rig) if rig.gpus else "No GPU.")
+    print_trimmed(out, _cards(rig) if rig.every_gpu else "No GPU.")
     out.print()
     out.print(Text.assemble((HOST, "bold"), f"  {host_line(rig.host)}"))
     for node in rig.host.nodes:

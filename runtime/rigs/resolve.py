@@ -1,21 +1,23 @@
-"""The rig to plan for: options override a rig file, which overrides detection."""
+"""The rig to plan for: options override a rig file, which overrides detection.
 
+Detection, rig files and RPC are imported only when needed: a described rig must cost no time.
+"""
+
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fit.hardware.gpu_spec import (
-    Description,
-    adjusted,
-    backend_findings,
-    describe_cards,
-    pinned_order,
-    rig_from,
-    within_pool,
-)
-from fit.hardware.rig import Rig
+from fit.codes import Code
+from fit.hardware.backends import on_backend, parse_backend
+from fit.hardware.description import Description, described_rig, rig_on
+from fit.hardware.devices import as_installed, keep_backend, keep_devices
+from fit.hardware.gpu_spec import describe_cards
+from fit.hardware.host import MAX_CORES, MAX_SOCKETS, HostFigures
+from fit.hardware.rig import Backend, Rig
 from fit.hardware.rpc import parse_endpoint
-from fit.quantities import parse_bandwidth, parse_size
+from fit.quantities import parse_ram_bandwidth, parse_size
+from gguf_tools.errors import InputError
 from runtime.rigs.calibration import stored_calibration
 
 
@@ -24,45 +26,107 @@ def resolve_rig(
     gpus: Sequence[str] = (),
     ram: str | None = None,
     ram_bandwidth: str | None = None,
+    cores: int | None = None,
+    sockets: int | None = None,
+    backend: str | None = None,
+    devices: Sequence[str] = (),
     rig_file: str | None = None,
     rpc: Sequence[str] = (),
     llama_server: str | None = None,
+    python: bool = False,
 ) -> Rig:
-    """Detection, rig files and RPC are imported only when needed: a described rig must cost no time."""
+    """Return the rig that the options of these names describe.
+
+    This machine's cards are named as llama-server names them, or as llama-cpp-python does if `python` is set.
+    """
     endpoints = [parse_endpoint(part, "--rpc") for text in rpc for part in text.split(",")]
-    description = _describe(gpus, ram, ram_bandwidth, rig_file)
-    cards_described = bool(gpus) or rig_file is not None
-    if cards_described and description.sizes_host:
-        rig = rig_from(description)
+    chosen_backend = None if backend is None else parse_backend(backend)
+    description = Description() if rig_file is None else _read_file(rig_file)
+    description = replace(description, host=_host_figures(description.host, ram, ram_bandwidth, cores, sockets))
+    if gpus:
+        description = _with_cards(description, gpus)
+    if gpus or rig_file is not None:
+        description = _with_backend(description, chosen_backend)
+        match_cards = bool(gpus) and chosen_backend is None
+        rig = described_rig(description) or _on_this_host(description, llama_server, python, match_cards)
     else:
         from runtime.rigs.detect.machine import detect_rig
 
-        found = detect_rig(llama_server, not cards_described, description.host.get("bandwidth_gbs"))
-        host = adjusted(found.host, description.host)
-        cards = within_pool(description.gpus if cards_described else found.gpus, host)
-        rig = replace(found, gpus=cards, host=host, findings=description.findings + found.findings)
-    if cards_described:
-        rig = replace(rig, env=pinned_order(rig.gpus), findings=(*rig.findings, *backend_findings(rig.gpus)))
+        rig = detect_rig(description.host, llama_server, python=python)
+        rig = rig if chosen_backend is None else keep_backend(rig, chosen_backend)
     if endpoints:
         from runtime.rigs.rpc import with_workers
 
         rig = with_workers(rig, endpoints)
+    # `bench` calibrates the cards that it ran on, so a calibration is looked up for those that are kept.
+    rig = keep_devices(rig, devices)
     return replace(rig, calibration=stored_calibration(rig))
 
 
-def _describe(gpus: Sequence[str], ram: str | None, ram_bandwidth: str | None, rig_file: str | None) -> Description:
-    description = Description()
-    if rig_file is not None:
-        from runtime.rigs.rigfile import read_rig_file
+def on_this_machine(rig: Rig, llama_server: str | None = None, *, python: bool = False) -> Rig:
+    """Return a rig that is about to be run, with each described card under the name that it has here.
 
-        description = read_rig_file(Path(rig_file))
-    host = dict(description.host)
+    Raises InputError for a card that is not here, since another would run in its place.
+    """
+    from runtime.rigs.detect.machine import detect_rig
+
+    if rig.detected or all(gpu.remote for gpu in rig.gpus):
+        return rig
+    figures = HostFigures(bandwidth_gbs=rig.host.bandwidth_gbs)  # so that it is not measured
+    return as_installed(rig, detect_rig(figures, llama_server, python=python))
+
+
+def _read_file(path: str) -> Description:
+    from runtime.rigs.rigfile import read_rig_file
+
+    return read_rig_file(Path(path))
+
+
+def _host_figures(
+    figures: HostFigures, ram: str | None, ram_bandwidth: str | None, cores: int | None, sockets: int | None
+) -> HostFigures:
     if ram is not None:
-        host["ram_bytes"] = parse_size(ram, "--ram")
+        figures = replace(figures, ram_bytes=parse_size(ram, "--ram"))
     if ram_bandwidth is not None:
-        host["bandwidth_gbs"] = parse_bandwidth(ram_bandwidth, "--ram-bandwidth")
-    if gpus:
-        cards = describe_cards(gpus, host.get("ram_bytes"))
-        remote = tuple(gpu for gpu in description.gpus if gpu.remote)
-        description = replace(cards, gpus=cards.gpus + remote, own_host=cards.own_host or description.own_host)
-    return replace(description, host=host)
+        figures = replace(figures, bandwidth_gbs=parse_ram_bandwidth(ram_bandwidth, "--ram-bandwidth"))
+    if cores is not None:
+        figures = replace(figures, cores=_count(cores, "--cores", MAX_CORES))
+    if sockets is not None:
+        figures = replace(figures, sockets=_count(sockets, "--sockets", MAX_SOCKETS))
+    return figures
+
+
+def _count(value: int, flag: str, most: int) -> int:
+    if not isinstance(value, int) or not 1 <= value <= most:
+        raise InputError(f"{flag} must be a whole number from 1 to {most}, not {value!r}.")
+    return value
+
+
+def _with_cards(description: Description, specs: Sequence[str]) -> Description:
+    """Return the description with the cards of `--gpu` in place of its local ones."""
+    cards = describe_cards(specs, description.host.ram_bytes)
+    remote = tuple(gpu for gpu in description.gpus if gpu.remote)
+    own_host = cards.own_host or description.own_host
+    return replace(cards, gpus=cards.gpus + remote, own_host=own_host, host=description.host)
+
+
+def _with_backend(description: Description, backend: Backend | None) -> Description:
+    if backend is None:
+        return description
+    gpus = on_backend(description.gpus, backend)
+    left_out = description.left_out if gpus == description.gpus else ()  # their names were those of another build
+    findings = tuple(finding for finding in description.findings if finding.code != Code.DEVICE_NAME_ASSUMED)
+    return replace(description, gpus=gpus, left_out=left_out, findings=findings)
+
+
+def _on_this_host(description: Description, llama_server: str | None, python: bool, match_cards: bool) -> Rig:
+    """Return described cards with this machine's RAM and cores. Cards that are all here may get their names here."""
+    from runtime.rigs.detect.machine import detect_rig, this_host
+
+    if not match_cards or not description.gpus:
+        return rig_on(this_host(description.host), description)
+    machine = detect_rig(description.host, llama_server, python=python)
+    rig = rig_on(machine.host, description)
+    with contextlib.suppress(InputError):  # people also plan for cards that they have yet to buy
+        return as_installed(rig, machine)
+    return rig

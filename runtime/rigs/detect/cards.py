@@ -1,21 +1,32 @@
 """One list of GPUs from the engine's devices and NVML's cards. They are never joined by index."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from fit.codes import Code
 from fit.findings import Finding, warning
-from fit.hardware.catalogue import C2C_GBS, family_of, guessed_card, idle_bytes, match_entry, pcie_gbs, with_bandwidth
-from fit.hardware.gpu_spec import guess_warning
-from fit.hardware.rig import Card, Gpu
+from fit.hardware.catalogue import family_of, guessed_card, idle_bytes, match_entry, with_bandwidth
+from fit.hardware.links import C2C_GBS, pcie_gbs
+from fit.hardware.names import Maker, named_maker
+from fit.hardware.rig import Backend, Card, Gpu, device_backend
 from fit.units import MIB, show_size
 from runtime.engine.listing import Listed
 from runtime.rigs.detect.nvml import NvidiaCard, pci_address
 
+_METAL_AT_MOST = 0.9  # of a Mac's RAM, on those chips that are sold with more than one bandwidth
+
+
+@dataclass(frozen=True)
+class Joined:
+    gpus: tuple[Gpu, ...]
+    findings: tuple[Finding, ...]
+    missed: tuple[NvidiaCard, ...] = ()  # cards that CUDA would show, and the engine does not
+
 
 def _card(name: str, total: int, nvidia: NvidiaCard | None) -> Card:
     capability = nvidia.capability if nvidia else None
-    if entry := match_entry(name, total):
+    sold = int(total / _METAL_AT_MOST) if named_maker(name) is Maker.APPLE else total
+    if entry := match_entry(name, sold):
         card = replace(entry.card, total_bytes=total or entry.card.total_bytes)
         return replace(card, compute_capability=capability, family=family_of(capability)) if capability else card
     card = guessed_card(name, total, capability)
@@ -29,7 +40,9 @@ def _is_slice(card: NvidiaCard) -> bool:
 def bus_order(cards: Sequence[NvidiaCard]) -> list[NvidiaCard]:
     """Return the whole cards by PCI address. If one has none, the driver's order stands, which is normally the same."""
     whole = [card for card in cards if not _is_slice(card)]
-    return sorted(whole, key=lambda card: card.pci_address or "") if all(c.pci_address for c in whole) else whole
+    if all(card.pci_address for card in whole):
+        whole.sort(key=lambda card: card.pci_address or "")
+    return whole
 
 
 def visible_cards(cards: Sequence[NvidiaCard], env: Mapping[str, str]) -> list[NvidiaCard]:
@@ -42,7 +55,8 @@ def visible_cards(cards: Sequence[NvidiaCard], env: Mapping[str, str]) -> list[N
     visible: list[NvidiaCard] = []
     for entry in map(str.strip, env["CUDA_VISIBLE_DEVICES"].split(",")):
         if entry.isdecimal():
-            named = whole[int(entry[:9]) :][:1]
+            index = int(entry[:9])
+            named = whole[index : index + 1]
         else:
             named = [card for card in cards if entry[4:] and (card.uuid or "").startswith(entry)]
         if len(named) != 1 or named[0] in visible:
@@ -53,27 +67,11 @@ def visible_cards(cards: Sequence[NvidiaCard], env: Mapping[str, str]) -> list[N
 
 def _partner(device: Listed, candidates: Sequence[NvidiaCard]) -> NvidiaCard | None:
     """Return the driver's card for a device. `--list-devices` has no addresses, so there it is the first namesake."""
-    namesakes = [card for card in candidates if card.name == device.description]
-    if not device.pci_address:
-        return next(iter(namesakes), None)
-    there = [card for card in candidates if card.pci_address == pci_address(device.pci_address)]
-    return next(iter(there or [card for card in namesakes if card.pci_address is None]), None)
-
-
-def _distinct(devices: Sequence[Listed]) -> list[Listed]:
-    """Drop what the engine drops: a card seen again by a second backend, and an iGPU beside real cards."""
-    kept: list[Listed] = []
-    for device in devices:
-        others = [other for other in kept if other.name.rstrip("0123456789") != device.name.rstrip("0123456789")]
-        if not any(
-            other.pci_address == device.pci_address
-            if other.pci_address and device.pci_address
-            else other.description == device.description
-            for other in others
-        ):
-            kept.append(device)
-    discrete = [d for d in kept if not d.integrated and not _card(d.description, d.total_bytes, None).unified]
-    return discrete or kept
+    matches = [card for card in candidates if card.name == device.description]
+    if device.pci_address:
+        there = [card for card in candidates if card.pci_address == pci_address(device.pci_address)]
+        matches = there or [card for card in matches if card.pci_address is None]
+    return matches[0] if matches else None
 
 
 def _free_by_driver(card: Card, nvidia: NvidiaCard | None) -> int:
@@ -88,15 +86,24 @@ def _gpu(name: str, card: Card, free: int, nvidia: NvidiaCard | None) -> Gpu:
     if nvidia is None:
         return gpu
     # A superchip also has a PCIe link, of one lane, which carries no weights.
-    slotted = nvidia.pcie is not None and not card.unified and card.link_gbs < C2C_GBS
-    link = pcie_gbs(*nvidia.pcie) if slotted and nvidia.pcie else card.link_gbs
-    gpu = replace(gpu, link_gbs=link, pcie=nvidia.pcie if slotted else None)
-    return replace(gpu, uuid=nvidia.uuid, pci_address=nvidia.pci_address, display=nvidia.display, ecc=nvidia.ecc)
+    if nvidia.pcie and not card.unified and card.link_gbs < C2C_GBS:
+        gpu = replace(gpu, link_gbs=pcie_gbs(*nvidia.pcie), pcie=nvidia.pcie)
+    return replace(
+        gpu,
+        uuid=nvidia.uuid,
+        pci_address=nvidia.pci_address,
+        display=nvidia.display,
+        ecc=nvidia.ecc,
+        nvlink=nvidia.nvlink,
+        peer_access=nvidia.peer_access,
+    )
 
 
-def _from_listed(device: Listed, nvidia: NvidiaCard | None, certain: bool) -> tuple[Gpu, list[Finding]]:
-    card, free, findings = _card(device.description, device.total_bytes, nvidia), device.free_bytes, []
+def _from_listed(device: Listed, nvidia: NvidiaCard | None, *, certain: bool) -> tuple[Gpu, list[Finding]]:
+    """`certain` is false if the driver's card may be the device's twin, and not the device itself."""
+    card = _card(device.description, device.total_bytes, nvidia)
     card = replace(card, unified=card.unified or device.integrated)
+    free, findings = device.free_bytes, []
     if free > card.total_bytes and not card.unified:
         free = _free_by_driver(card, nvidia)
         message = (
@@ -107,40 +114,43 @@ def _from_listed(device: Listed, nvidia: NvidiaCard | None, certain: bool) -> tu
     elif nvidia and nvidia.free_bytes is not None and not card.unified:
         free = min(free, nvidia.free_bytes if certain else _free_by_driver(card, nvidia))
     gpu = _gpu(device.name, card, free, nvidia)
-    address = device.pci_address and pci_address(device.pci_address)
-    return replace(gpu, pci_address=address or gpu.pci_address), findings
+    if device.pci_address:
+        gpu = replace(gpu, pci_address=pci_address(device.pci_address))
+    return gpu, findings
 
 
-def _from_driver(visible: Sequence[NvidiaCard]) -> tuple[list[Gpu], list[Finding]]:
+def driver_gpus(cards: Sequence[NvidiaCard], env: Mapping[str, str]) -> Joined:
+    """Return the GPUs that a CUDA build would list, for a machine on which no engine can be asked."""
     gpus, findings = [], []
-    for index, nvidia in enumerate(visible):
+    for index, nvidia in enumerate(visible_cards(cards, env)):
         card = _card(nvidia.name, nvidia.total_bytes or 0, nvidia)
         gpus.append(_gpu(f"CUDA{index}", card, _free_by_driver(card, nvidia), nvidia))
         if nvidia.free_bytes is None and not card.unified:
             message = f"The driver does not tell how much of CUDA{index} ({card.name}) is free. It is taken as idle."
             findings.append(warning(Code.FREE_UNKNOWN, message, "Describe it with --gpu NAME:FREE."))
-    return gpus, findings
+    return Joined(tuple(gpus), tuple(findings))
 
 
-def join_cards(
-    devices: Sequence[Listed], cards: Sequence[NvidiaCard], env: Mapping[str, str]
-) -> tuple[list[Gpu], list[Finding], list[NvidiaCard]]:
-    """Return the GPUs, doubts about them, and the visible cards that an engine with other GPUs leaves out."""
+def join_cards(devices: Sequence[Listed], cards: Sequence[NvidiaCard], env: Mapping[str, str]) -> Joined:
+    """Return a GPU for each of the engine's devices, with what the driver knows of it."""
     visible = visible_cards(cards, env)
-    if not devices:
-        gpus, findings = _from_driver(visible)
-        return gpus, findings + [guess_warning(gpu.card.name) for gpu in gpus if not gpu.card.known], []
     # Where the guess at CUDA's order picked other cards than CUDA did, the engine's addresses settle it.
-    unclaimed = [*visible, *(card for card in cards if card not in visible)]
+    candidates = [*visible, *(card for card in cards if card not in visible)]
+    claims: list[tuple[Backend, NvidiaCard]] = []  # each backend shows a card once
     gpus, findings = [], []
-    for device in _distinct(devices):
-        nvidia = _partner(device, unclaimed)
-        unclaimed = [card for card in unclaimed if card is not nvidia]
+    for device in devices:
+        backend = device_backend(device.name)
+        claimed = [card for claimant, card in claims if claimant is backend]
+        nvidia = _partner(device, [card for card in candidates if not any(card is other for other in claimed)])
+        if nvidia:
+            claims.append((backend, nvidia))
+        if nvidia and not _is_slice(nvidia) and any(map(_is_slice, visible)):
+            nvidia = None  # the whole card's figures are not the slice's
         by_address = bool(device.pci_address and nvidia and nvidia.pci_address)
-        certain = by_address or sum(card.name == device.description for card in cards) < 2
-        sliced = any(map(_is_slice, visible)) and not (nvidia and _is_slice(nvidia))
-        gpu, doubts = _from_listed(device, None if sliced else nvidia, certain)
+        namesakes = [card for card in cards if card.name == device.description]
+        gpu, doubts = _from_listed(device, nvidia, certain=by_address or len(namesakes) < 2)
         gpus.append(gpu)
-        findings += doubts + [guess_warning(gpu.card.name)] * (not gpu.card.known)
-    missed = [card for card in visible if card in unclaimed] if len(gpus) < len(visible) else []
-    return gpus, findings, missed
+        findings += doubts
+    seen = [card for _, card in claims]
+    missed = [card for card in visible if card not in seen] if len(gpus) < len(visible) else []
+    return Joined(tuple(gpus), tuple(findings), tuple(missed))

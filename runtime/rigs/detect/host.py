@@ -123,6 +123,11 @@ def available_ram(gpu_sizes: Sequence[int] = ()) -> int:
     return max(0, min([available - _nodes(gpu_sizes)[1], *_cgroup_room()])) // MIB * MIB
 
 
+def total_ram() -> int:
+    """Return the RAM that the system sees, which is without any that firmware set aside."""
+    return _figures(read("proc/meminfo")).get("MemTotal") or psutil.virtual_memory().total
+
+
 def detect_host(bandwidth_gbs: float, gpu_sizes: Sequence[int] = ()) -> Host:
     nodes, _ = _nodes(gpu_sizes)
     several = len(nodes) > 1

@@ -1,11 +1,13 @@
 """NVIDIA's cards as the driver reports them. A call that fails loses one fact, not the card."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 _CORE_CLOCK, _MEMORY_CLOCK = 1, 2  # nvml.h, nvmlClockType_t
+_PEER_READ, _PEER_OK = 0, 0  # nvmlGpuP2PCapsIndex_t, nvmlGpuP2PStatus_t
+_NVLINKS = 18  # NVML_NVLINK_MAX_LINKS
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class NvidiaCard:
     ecc: bool | None = None
     bandwidth_gbs: float | None = None
     tflops: float | None = None
+    nvlink: bool = False
+    peer_access: bool | None = None  # to every other card; None if there is none, or the driver does not say
 
 
 def pci_address(text: str) -> str:
@@ -48,7 +52,14 @@ def _call(nvml: Any, function: str, *arguments: object) -> Any:
         return None
 
 
-def _read_card(nvml: Any, handle: object) -> NvidiaCard:
+def _peer_access(ask: Callable[..., Any], others: Sequence[object]) -> bool | None:
+    statuses = [ask("P2PStatus", other, _PEER_READ) for other in others]
+    if not statuses or None in statuses:
+        return None
+    return all(status == _PEER_OK for status in statuses)
+
+
+def _read_card(nvml: Any, handle: object, others: Sequence[object]) -> NvidiaCard:
     def ask(question: str, *arguments: object) -> Any:
         return _call(nvml, f"DeviceGet{question}", handle, *arguments)
 
@@ -68,6 +79,8 @@ def _read_card(nvml: Any, handle: object) -> NvidiaCard:
         ecc=bool(ecc[0]) if ecc else None,
         bandwidth_gbs=round(bits / 8 * memory_mhz * 2 / 1000, 1) if bits and memory_mhz else None,  # double data rate
         tflops=round(cores * core_mhz * 2 / 1e6, 1) if cores and core_mhz else None,  # a multiply and an add
+        nvlink=bool(others) and any(ask("NvLinkState", link) for link in range(_NVLINKS)),
+        peer_access=_peer_access(ask, others),
     )
 
 
@@ -83,6 +96,7 @@ def read_nvidia_cards() -> tuple[NvidiaCard, ...]:
     # A slice's memory is told only by its own handle.
     slices = [entry for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if entry.startswith("MIG-")]
     handles += [_call(nvml, "DeviceGetHandleByUUID", entry) for entry in slices]
-    cards = tuple(_read_card(nvml, handle) for handle in handles if handle is not None)  # None: it fell off the bus
+    handles = [handle for handle in handles if handle is not None]  # None: it fell off the bus
+    cards = tuple(_read_card(nvml, handle, handles[:at] + handles[at + 1 :]) for at, handle in enumerate(handles))
     _call(nvml, "Shutdown")
     return cards
