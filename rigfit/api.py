@@ -24,6 +24,9 @@ def plan(
     gpus: str | Sequence[str] = (),
     ram: Size | None = None,
     ram_bandwidth: float | str | None = None,
+    cores: int | None = None,
+    sockets: int | None = None,
+    backend: Literal["cuda", "rocm", "vulkan", "metal", "sycl"] | None = None,
     rig: Source | None = None,
     rpc: str | Sequence[str] = (),
     ctx: int | str | None = None,
@@ -62,8 +65,12 @@ def plan(
         gpus=_several(gpus),
         ram=f"{ram}B" if isinstance(ram, int) else ram,
         ram_bandwidth=None if ram_bandwidth is None else str(ram_bandwidth),
+        cores=cores,
+        sockets=sockets,
+        backend=backend,
         rig_file=_text(rig),
         rpc=_several(rpc),
+        python=True,
     )
     return plan_job(prepare_job(os.fspath(model), machine, request, Engine(python=True)))
 

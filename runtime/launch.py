@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
+from typing import Protocol
 
 from fit.codes import Code
 from fit.findings import Finding, warning
@@ -16,7 +17,6 @@ from gguf_tools.model import Model
 from runtime.engine.bindings import find_bindings
 from runtime.engine.listing import engine_listing
 from runtime.engine.llama_server import find_llama_server, read_engine
-from runtime.named_cards import cards_here
 from runtime.planning import plan_job, prepare_job
 from runtime.presets.drift import with_cores_here
 from runtime.presets.folder import preset_folder
@@ -24,13 +24,17 @@ from runtime.presets.preset import Preset
 from runtime.presets.restore import plan_from_preset
 from runtime.python_engine import drafting
 from runtime.python_engine.load import refuse_projector, require_engine
-from runtime.rigs.resolve import resolve_rig
+from runtime.rigs.resolve import on_this_machine, resolve_rig
 
 
 class EngineChoice(StrEnum):
     AUTO = "auto"
     PYTHON = "python"
     LLAMA_SERVER = "llama-server"
+
+
+class RigResolver(Protocol):
+    def __call__(self, *, llama_server: str | None, python: bool) -> Rig: ...
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,15 @@ class Wanted:
     source: str
     preset: Preset | None  # if `source` names one
     request: Request  # the preset's, with the options laid over it
-    described_rig: Callable[[str | None], Rig] | None = None  # if options describe one; takes the llama-server's path
+    described_rig: RigResolver | None = None  # if options describe one
     engine: EngineChoice = EngineChoice.AUTO
     llama_server: str | None = None
     replan: bool = False
 
     def rig(self, program: Path | None) -> Rig:
-        """Return the rig that the options describe, or else this machine as that llama-server sees it."""
-        if self.described_rig:
-            return self.described_rig(_text(program))
-        return resolve_rig(llama_server=_text(program))
+        """Return the rig that the options describe, or else this machine as the engine that will run sees it."""
+        resolve = self.described_rig or resolve_rig
+        return resolve(llama_server=_text(program), python=program is None)
 
 
 @dataclass(frozen=True)
@@ -181,10 +184,7 @@ def _plan(wanted: Wanted, engine: Engine, program: Path | None) -> Plan:
 
 
 def _rig_here(wanted: Wanted, program: Path | None) -> Rig:
-    rig = wanted.rig(program)
-    if rig.detected or all(gpu.remote for gpu in rig.gpus):
-        return rig
-    return cards_here(rig, resolve_rig(llama_server=_text(program)))
+    return on_this_machine(wanted.rig(program), _text(program), python=program is None)
 
 
 def with_files_on_disk(plan: Plan, fetch: Callable[[Model], Model]) -> Plan:

@@ -21,6 +21,7 @@ from runtime.engine.install import build_findings
 from runtime.models.opening import model_findings, open_model
 from runtime.models.sidecars import find_sidecar
 from runtime.rigs.numa import numa_findings
+from runtime.rigs.resolve import with_devices
 
 _DISPROVED_BY_A_COUNT = (Code.UNKNOWN_TENSOR_TYPE, Code.PAST_ENGINE_LIMIT)
 
@@ -30,7 +31,7 @@ def prepare_job(source: str | Model, rig: Rig, request: Request, engine: Engine)
     may_draft = not request.draft and request.mtp is not False and not runs_mtp(model)
     job = Job(
         model=model,
-        rig=with_cores(rig, request.threads),
+        rig=with_cores(with_devices(rig, request.devices), request.threads),
         request=request,
         engine=engine,
         projector=open_model(request.mmproj, "projector") if request.mmproj else None,

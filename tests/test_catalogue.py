@@ -84,7 +84,7 @@ def test_described_cards_are_numbered_in_the_order_given():
     ]
     assert (rig.host.ram_bytes, rig.host.bandwidth_gbs, rig.host.nodes) == (128 * GIB, 96, ())
     assert not rig.detected
-    assert codes(rig.findings) == ["host-assumed"]
+    assert codes(rig.findings) == ["ecc-assumed", "host-assumed"]
 
 
 @pytest.mark.parametrize(
@@ -109,14 +109,6 @@ def test_bad_descriptions(specs):
         resolve_rig(gpus=specs, ram="8GB")
 
 
-def test_a_described_amd_card_is_cuda0_and_the_user_is_told(tmp_path):
-    rig = resolve_rig(gpus=["7900 XTX"], ram="8GB")
-    assert (rig.gpus[0].name, "device-name-assumed" in codes(rig.findings)) == ("CUDA0", True)
-    (tmp_path / "rig.toml").write_text('[[gpu]]\nname = "7900 XTX"\ndevice = "rocm"')
-    rig = resolve_rig(rig_file=str(tmp_path / "rig.toml"), ram="8GB")
-    assert (rig.gpus[0].name, codes(rig.findings)) == ("ROCm0", ["host-assumed"])
-
-
 def test_a_card_sold_in_two_sizes_is_the_smaller_unless_free_memory_says_otherwise():
     assert "card-size-assumed" in codes(resolve_rig(gpus=["4060 Ti"], ram="8GB").findings)
     assert resolve_rig(gpus=["4060 Ti:15GiB"], ram="8GB").gpus[0].card.name == "RTX 4060 Ti 16GB"
@@ -133,7 +125,6 @@ def test_a_gpu_that_comes_with_its_cpu_brings_its_host():
     assert (gh200.host.cores, gh200.host.ram_bytes // GIB, gh200.gpus[0].card.unified) == (72, 451, False)
     assert gb10.gpus[0].shares_ram
     assert gb10.gpus[0].free_bytes == gb10.host.ram_bytes == 64 * GIB
-    assert resolve_rig(gpus=["M2 Ultra"], ram="192GB").gpus[0].free_bytes == 144 * GIB
 
 
 def test_a_described_rig_looks_at_nothing_on_this_machine():

@@ -48,6 +48,11 @@ class RigOptions:
     ] = None
     ram: Annotated[str | None, _rig("--ram", "SIZE", "RAM that may be used.")] = None
     ram_bandwidth: Annotated[str | None, _rig("--ram-bandwidth", "GBS", "Peak GB/s, or 2xDDR5-6000.")] = None
+    cores: Annotated[int | None, _rig("--cores", "N", "Physical CPU cores, of all sockets together.")] = None
+    sockets: Annotated[int | None, _rig("--sockets", "N", "CPU sockets, which share the RAM and cores equally.")] = None
+    backend: Annotated[
+        str | None, _rig("--backend", "NAME", "What llama.cpp was built for: cuda, rocm, vulkan, metal or sycl.")
+    ] = None
     rig_file: Annotated[str | None, _rig("--rig", "FILE", "A saved or hand-written rig.")] = None
     rpc: Annotated[list[str] | None, _rig("--rpc", "HOST:PORT", "Repeatable: a ggml-rpc-server to add.")] = None
 
@@ -55,14 +60,18 @@ class RigOptions:
     def given(self) -> bool:
         return self != RigOptions()
 
-    def resolve(self, llama_server: str | None = None) -> Rig:
+    def resolve(self, llama_server: str | None = None, *, python: bool = False) -> Rig:
         return resolve_rig(
             gpus=self.gpu or (),
             ram=self.ram,
             ram_bandwidth=self.ram_bandwidth,
+            cores=self.cores,
+            sockets=self.sockets,
+            backend=self.backend,
             rig_file=self.rig_file,
             rpc=self.rpc or (),
             llama_server=llama_server,
+            python=python,
         )
 
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from fit.codes import Code
 from fit.findings import Finding, warning
+from fit.hardware.counterparts import counterparts
+from fit.hardware.devices import with_only
 from fit.hardware.rig import HOST, Gpu, Rig
 from fit.hardware.rpc import endpoints
 from fit.job import Job
@@ -12,8 +14,8 @@ from fit.launch import CELL_STEP, Launch
 from fit.llamacpp.engine import Engine
 from fit.placement import Placement, Rule
 from fit.plan import Plan
+from fit.request import Request
 from fit.units import round_up, show_size
-from gguf_tools.errors import DoesNotFitError
 from gguf_tools.model import Model
 from runtime.presets.preset import Preset, engine_versions, fingerprint
 from runtime.rigs.calibration import stored_calibration
@@ -22,35 +24,45 @@ from runtime.rigs.resolve import resolve_rig
 from runtime.rigs.rpc import with_workers
 
 
-def this_machine(planned: Rig, placement: Placement, llama_server: str | None) -> Rig:
-    """Detect the rig as it is now, with the RPC workers that the placement uses."""
-    now = resolve_rig(llama_server=llama_server)
+def this_machine(planned: Rig, placement: Placement, llama_server: str | None, *, python: bool = False) -> Rig:
+    """Detect the rig as it is now, with the cards that were chosen then and the RPC workers that the placement uses."""
+    now = _with_same_choice(planned, resolve_rig(llama_server=llama_server, python=python))
     if workers := endpoints(planned, placement):
         # A worker does not tell what kind of card it has, so that is kept from the plan.
-        known = (gpu for gpu in planned.gpus if gpu.remote and gpu.remote.endpoint in workers)
+        known = (gpu for gpu in planned.every_gpu if gpu.remote and gpu.remote.endpoint in workers)
         return with_workers(replace(now, gpus=(*now.gpus, *known)), workers)
     return now
 
 
-def within(limits: Rig, now: Rig) -> Rig:
-    """Return the cards of `now` that `limits` has too, with no more memory than either gives."""
-    allowed = {found.name: gpu.free_bytes for gpu in limits.gpus if (found := _counterpart(gpu, now))}
-    gpus = (replace(gpu, free_bytes=min(gpu.free_bytes, allowed[gpu.name])) for gpu in now.gpus if gpu.name in allowed)
+def _with_same_choice(planned: Rig, now: Rig) -> Rig:
+    """An integrated GPU, or a card through a second backend, is used again if it was asked for."""
+    asked = [gpu for gpu in counterparts(planned.gpus, now).values() if gpu in now.left_out]
+    if not asked:
+        return now
+    replaced = {gpu.same_as for gpu in asked}
+    return with_only(now, [*(gpu for gpu in now.gpus if gpu.name not in replaced), *asked])
+
+
+def with_devices_here(request: Request, planned: Rig, now: Rig) -> Request:
+    """Return a preset's request, with its `devices` under the names that those cards have now."""
+    names = {name.lower(): gpu.name for name, gpu in _counterparts(planned, now).items()}
+    return replace(request, devices=tuple(names.get(name.lower(), name) for name in request.devices))
+
+
+def within(limits: Rig, now: Rig, *, chosen: bool = False) -> Rig:
+    """Return the cards of `now` that `limits` has too, with no more memory than either gives.
+
+    Cards that were `chosen` with `--device` all stay.
+    """
+    allowed = {gpu.name: limits.gpu(name).free_bytes for name, gpu in _counterparts(limits, now).items()}
+    gpus = [
+        replace(gpu, free_bytes=min(gpu.free_bytes, allowed.get(gpu.name, gpu.free_bytes)))
+        for gpu in now.gpus
+        if chosen or gpu.name in allowed
+    ]
     host = replace(now.host, ram_bytes=min(now.host.ram_bytes, limits.host.ram_bytes))
-    rig = replace(now, gpus=tuple(gpus), host=host, detected=limits.detected)
+    rig = replace(with_only(now, gpus), host=host, detected=limits.detected)
     return replace(rig, calibration=stored_calibration(rig) or now.calibration)
-
-
-def require_cards(plan: Plan, llama_server: str | None) -> None:
-    """Refuse a plan for described cards that this machine does not have."""
-    rig = plan.job.rig
-    if not rig.detected and plan.launch.placement.devices:
-        now = this_machine(rig, plan.launch.placement, llama_server)
-        if missing := [name for name in _used(plan.launch) if not _counterpart(rig.gpu(name), now)]:
-            raise DoesNotFitError(
-                f"The plan uses {', '.join(missing)}, but the engine sees {_cards(now.gpus)}. "
-                "Leave out --gpu and --rig to plan for this machine."
-            )
 
 
 def with_cores_here(plan: Plan) -> Plan:
@@ -65,10 +77,11 @@ def with_cores_here(plan: Plan) -> Plan:
     return replace(plan, launch=replace(plan.launch, settings=settings), findings=(finding, *plan.findings))
 
 
-def _counterpart(gpu: Gpu, now: Rig) -> Gpu | None:
-    """Find a card by its UUID, because names follow the order of the cards. Failing that, by its name."""
-    same = (other for other in now.gpus if gpu.uuid and other.uuid == gpu.uuid)
-    return next(same, None) or next((other for other in now.gpus if other.name == gpu.name), None)
+def _counterparts(planned: Rig, now: Rig) -> dict[str, Gpu]:
+    """Return each planned card as it is now. For one that is gone, return any card that has taken its name."""
+    pairs = counterparts(planned.gpus, now)
+    unclaimed = {gpu.name: gpu for gpu in now.every_gpu if gpu not in pairs.values()}
+    return {gpu.name: unclaimed[gpu.name] for gpu in planned.gpus if gpu.name in unclaimed} | pairs
 
 
 def _used(launch: Launch) -> list[str]:
@@ -92,14 +105,13 @@ def model_changes(preset: Preset, model: Model) -> list[str]:
 
 
 def card_changes(preset: Preset, now: Rig) -> list[str]:
-    changes, absent, taken = [], [], set()
+    changes, absent = [], []
+    pairs = _counterparts(preset.rig, now)
     for gpu in map(preset.rig.gpu, _used(preset.launch)):
-        found = _counterpart(gpu, now)
-        if found is None or found.name in taken:
+        found = pairs.get(gpu.name)
+        if found is None:
             absent.append(gpu)
-            continue
-        taken.add(found.name)
-        if found.card.name != gpu.card.name:
+        elif found.card.name != gpu.card.name:
             changes.append(f"{gpu.name} was a {gpu.card.name}, and is now a {found.card.name}.")
     if absent:
         changes.append(f"{_cards(absent)} {'are' if absent[1:] else 'is'} missing: the engine sees {_cards(now.gpus)}.")
@@ -111,7 +123,7 @@ def card_changes(preset: Preset, now: Rig) -> list[str]:
 
 def renamed(preset: Preset, now: Rig) -> Launch:
     """Return the preset's launch under the names that its cards have now."""
-    names = {gpu.name: found.name for gpu in preset.rig.gpus if (found := _counterpart(gpu, now))}
+    names = {name: gpu.name for name, gpu in _counterparts(preset.rig, now).items()}
     return _with_names(preset.launch, names)
 
 

@@ -42,8 +42,14 @@ def plan_from_preset(
     keeps_memory = replace(request, threads=preset.request.threads, verify=preset.request.verify) == preset.request
     if rig is None:
         _require_consent(preset)
-    job = _job(preset, rig or drift.this_machine(preset.rig, preset.launch.placement, llama_server), request, engine)
-    changes = drift.model_changes(preset, job.model) + ([] if rig else drift.card_changes(preset, job.rig))
+    here = rig or drift.this_machine(preset.rig, preset.launch.placement, llama_server, python=engine.python)
+    card_changes = [] if rig else drift.card_changes(preset, here)
+    if request.devices and request.devices == preset.request.devices:
+        if card_changes:
+            raise _chosen_cards_are_gone(preset, card_changes)
+        request = drift.with_devices_here(request, preset.rig, here)
+    job = _job(preset, here, request, engine)
+    changes = drift.model_changes(preset, job.model) + card_changes
     if replan:
         return _planned_again(preset, job if rig or changes else _as_described(preset, job), changes)
     if changes:
@@ -98,7 +104,9 @@ def _job(preset: Preset, rig: Rig, request: Request, engine: Engine) -> Job:
 
 def _as_described(preset: Preset, job: Job) -> Job:
     """A described rig says what may be used, as `--gpu none` does, so a launch stays within it."""
-    return job if preset.rig.detected else replace(job, rig=drift.within(preset.rig, job.rig))
+    if preset.rig.detected:
+        return job
+    return replace(job, rig=drift.within(preset.rig, job.rig, chosen=bool(job.request.devices)))
 
 
 def _planned_again(preset: Preset, job: Job, changes: list[str]) -> Plan:
@@ -129,6 +137,13 @@ def _no_longer_holds(preset: Preset, changes: list[str]) -> DoesNotFitError:
     return DoesNotFitError(
         f"The preset {preset.name} no longer holds, so nothing was loaded:{listed}\n"
         "Pass --replan to plan it afresh for this machine as it is now."
+    )
+
+
+def _chosen_cards_are_gone(preset: Preset, changes: list[str]) -> DoesNotFitError:
+    return DoesNotFitError(
+        f"The preset {preset.name} is for the cards that --device named. {' '.join(changes)} "
+        "Choose again with --device, and pass --replan."
     )
 
 

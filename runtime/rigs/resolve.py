@@ -3,15 +3,15 @@
 Detection, rig files and RPC are imported only when needed: a described rig must cost no time.
 """
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fit.codes import Code
 from fit.hardware.backends import on_backend, parse_backend
+from fit.hardware.counterparts import has_cards, with_names_on, within_free_memory
 from fit.hardware.description import Description, described_rig, rig_on
-from fit.hardware.devices import as_installed, keep_backend, keep_devices
+from fit.hardware.devices import keep_backend, keep_devices
 from fit.hardware.gpu_spec import describe_cards
 from fit.hardware.host import MAX_CORES, MAX_SOCKETS, HostFigures
 from fit.hardware.rig import Backend, Rig
@@ -29,7 +29,6 @@ def resolve_rig(
     cores: int | None = None,
     sockets: int | None = None,
     backend: str | None = None,
-    devices: Sequence[str] = (),
     rig_file: str | None = None,
     rpc: Sequence[str] = (),
     llama_server: str | None = None,
@@ -58,22 +57,29 @@ def resolve_rig(
         from runtime.rigs.rpc import with_workers
 
         rig = with_workers(rig, endpoints)
-    # `bench` calibrates the cards that it ran on, so a calibration is looked up for those that are kept.
-    rig = keep_devices(rig, devices)
     return replace(rig, calibration=stored_calibration(rig))
+
+
+def with_devices(rig: Rig, devices: Sequence[str]) -> Rig:
+    """Return the rig with only the cards that `--device` names, and any calibration that was measured on those."""
+    if not devices:
+        return rig
+    kept = keep_devices(rig, devices)
+    return replace(kept, calibration=stored_calibration(kept) or rig.calibration)
 
 
 def on_this_machine(rig: Rig, llama_server: str | None = None, *, python: bool = False) -> Rig:
     """Return a rig that is about to be run, with each described card under the name that it has here.
 
-    Raises InputError for a card that is not here, since another would run in its place.
+    Raises DoesNotFitError for a card that is not here, since another would run in its place.
     """
     from runtime.rigs.detect.machine import detect_rig
 
     if rig.detected or all(gpu.remote for gpu in rig.gpus):
         return rig
     figures = HostFigures(bandwidth_gbs=rig.host.bandwidth_gbs)  # so that it is not measured
-    return as_installed(rig, detect_rig(figures, llama_server, python=python))
+    machine = detect_rig(figures, llama_server, python=python)
+    return within_free_memory(machine, with_names_on(machine, rig))
 
 
 def _read_file(path: str) -> Description:
@@ -127,6 +133,4 @@ def _on_this_host(description: Description, llama_server: str | None, python: bo
         return rig_on(this_host(description.host), description)
     machine = detect_rig(description.host, llama_server, python=python)
     rig = rig_on(machine.host, description)
-    with contextlib.suppress(InputError):  # people also plan for cards that they have yet to buy
-        return as_installed(rig, machine)
-    return rig
+    return with_names_on(machine, rig) if has_cards(machine, rig) else rig  # people also plan before they buy
