@@ -62,7 +62,7 @@ class Code(StrEnum):
     DOWNLOAD_IN_PROGRESS = "download-in-progress", "The model's download is incomplete, but its headers are whole."
     UNKNOWN_TENSOR_TYPE = "unknown-tensor-type", "The model has a tensor type that the known llama.cpp cannot load."
     PAST_ENGINE_LIMIT = "past-engine-limit", "The model exceeds a limit of the known llama.cpp."
-    MODEL_LEFT_OUT = "model-left-out", "A model could not be used, and is left out of the comparison."
+    MODEL_LEFT_OUT = "model-left-out", "A model could not be used, and is left out of the comparison or the list."
     BASIS = "basis", "Says how a comparison's memory and speeds were worked out."
 
     # Checking a command

@@ -18,6 +18,7 @@ class Hub:
     def __init__(self, folder):
         self.folder = folder
         self.url = self.storage_url = ""
+        self.commit = COMMIT
         self.requests = []  # (server, method, path, headers)
         self.sent = 0  # bytes of files
         self.gated = self.ignores_range = self.refuses_head = self.branches_only = False
@@ -41,6 +42,8 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.server.role, self.command, path, self.headers))
         if self.server.role == "storage":
             self.send_file(hub, path[1:])
+        elif self.headers.get("Authorization", f"Bearer {TOKEN}") != f"Bearer {TOKEN}" and not hub.gated:
+            self.answer(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
         elif hub.refuses_head and self.command == "HEAD":
             self.answer(405, {})
         elif hub.branches_only and COMMIT in path:
@@ -51,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(307, {"Location": self.path.replace("acme/Old-Name", REPO)})
         elif path == f"/api/models/{REPO}/tree/main":
             self.send_page(hub, int(parse_qs(url.query).get("cursor", ["0"])[0]))
-        elif match := re.fullmatch(f"/{REPO}/resolve/(?:main|{COMMIT})/(.+)", path):
+        elif match := re.fullmatch(f"/{REPO}/resolve/(?:main|{hub.commit})/(.+)", path):
             self.resolve(hub, match[1])
         else:
             self.answer(401, {"X-Error-Code": "RepoNotFound"})
@@ -74,7 +77,9 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(404, {"X-Error-Code": "EntryNotFound"})
         else:
             linked = {"X-Linked-Size": (hub.folder / path).stat().st_size, "X-Linked-ETag": f'"{hub.etag(path)}"'}
-            self.answer(302, {"Location": f"{hub.storage_url}/{quote(path)}?signed", "X-Repo-Commit": COMMIT, **linked})
+            self.answer(
+                302, {"Location": f"{hub.storage_url}/{quote(path)}?signed", "X-Repo-Commit": hub.commit, **linked}
+            )
 
     def send_file(self, hub, path):
         if not (hub.folder / path).is_file():

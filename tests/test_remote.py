@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from gguf_tools.errors import InputError
 from gguf_tools.model import Origin
 from gguf_tools.skeleton import write_skeleton
-from runtime.models import http, store
+from runtime.models import header_cache, http
 from runtime.models.download import ensure_local
 from runtime.models.hub import Address, parse_address
 from runtime.models.opening import list_models, model_findings, open_model
@@ -118,8 +118,8 @@ def test_a_damaged_cache_is_fetched_again(hub, rigfit_home):
 def test_the_stored_format_still_reads(rigfit_home):
     url = "https://example.com/a.gguf"
     (rigfit_home / "cache" / "remote").mkdir(parents=True)
-    shutil.copy(SAMPLES / "remote-header-1.bin", rigfit_home / "cache" / "remote" / store.digest(url))
-    stamp, header = store.load_header(url)
+    shutil.copy(SAMPLES / "remote-header-1.bin", rigfit_home / "cache" / "remote" / header_cache.digest(url))
+    stamp, header = header_cache.load_header(url)
     assert (stamp.size, header[:4]) == (32, b"GGUF")
 
 

@@ -13,7 +13,20 @@ from rigfit import __version__
 from rigfit.views.console import plain
 
 # Each is a module here with a `register(app)`.
-COMMANDS = ("plan", "check", "compare", "inspect", "rig", "doctor", "run", "serve", "bench", "preset")
+COMMANDS = (
+    "plan",
+    "check",
+    "compare",
+    "list",
+    "download",
+    "inspect",
+    "rig",
+    "doctor",
+    "run",
+    "serve",
+    "bench",
+    "preset",
+)
 
 
 def _show_version(asked: bool) -> None:

@@ -8,17 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 import typer
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from fit.findings import Severity
 from gguf_tools.errors import InputError
-from gguf_tools.model import Model, Origin
 from rigfit.cli.options import RequestOptions, RigOptions
-from rigfit.views.console import console
+from rigfit.views.download import download_with_progress
 from rigfit.views.plan import show_plan
 from rigfit.views.serve import show_findings
 from runtime.launch import EngineChoice, Launchable, Wanted, prepare_launch, with_files_on_disk
-from runtime.models.download import ensure_local
 from runtime.presets.folder import names_preset
 from runtime.presets.store import open_preset
 
@@ -82,16 +79,6 @@ def ready_to_launch(wanted: Wanted, *, python_first: bool = False, needs_replies
     if not plan.fits:
         show_plan(plan, command=False, stderr=True)
         raise typer.Exit(1)
-    plan = with_files_on_disk(plan, download)
+    plan = with_files_on_disk(plan, download_with_progress)
     show_findings([finding for finding in plan.findings if finding.severity is not Severity.NOTE])
     return replace(launchable, plan=plan)
-
-
-def download(model: Model) -> Model:
-    """Return the model on disk, with a progress bar if it has to be fetched."""
-    if model.origin is not Origin.REMOTE:
-        return ensure_local(model)
-    columns = ("Downloading", BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn())
-    with Progress(*columns, TimeRemainingColumn(), console=console(stderr=True)) as progress:
-        task = progress.add_task("", total=None)
-        return ensure_local(model, lambda done, total: progress.update(task, completed=done, total=total))

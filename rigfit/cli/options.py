@@ -23,7 +23,9 @@ _SAMPLING_PANEL = "Sampling (these override a preset's)"
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelArgument = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="A GGUF file or folder, a URL, hf:owner/repo:quant, or example:NAME."),
+    typer.Argument(
+        metavar="MODEL", help="A GGUF file or folder, a URL, hf:owner/repo:quant, ollama:NAME[:TAG] or example:NAME."
+    ),
 ]
 LlamaServer = Annotated[
     str | None,

@@ -1,5 +1,6 @@
 """Making sure that a model's weights are on disk."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from fit.units import show_size
 from gguf_tools.errors import InputError
 from gguf_tools.local import read_local
 from gguf_tools.model import Model, Origin
+
+_IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+/(.+\.gguf)$")
 
 
 def ensure_local(model: Model, on_progress: Callable[[int, int], None] | None = None) -> Model:
@@ -23,11 +26,23 @@ def ensure_local(model: Model, on_progress: Callable[[int, int], None] | None = 
         planned, model = model, read_local(model.source, Path(model.path)).model
         if model.tensors != planned.tensors:
             raise InputError(f"{model.source} changed on the server after it was planned. Run the command again.")
+    require_whole(model)
+    return model
+
+
+def require_whole(model: Model) -> None:
     for shard in model.shards:
         if shard.missing:
             amount = f" ({show_size(shard.missing)} short)" if shard.missing > 1 else ""
             raise InputError(
                 f"{shard.location} is incomplete{amount}: its download is in progress, or was cut off. "
-                "Let it finish, or resume it."
+                f"{how_to_mend(shard.location) or 'Let it finish, or resume it.'}"
             )
-    return model
+
+
+def how_to_mend(location: str) -> str | None:
+    """Return the fix for a short file in the hub's cache, which the hub's own client takes for whole."""
+    match = _IN_HUB_CACHE.search(Path(location).as_posix())
+    if match is None:
+        return None
+    return f"Fetch it again: give hf:{match[1]}/{match[2]}/{match[3]} to `rigfit download`."

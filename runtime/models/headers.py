@@ -14,36 +14,59 @@ from gguf_tools.header import Header, read_header
 from gguf_tools.kinds import FileKind
 from gguf_tools.local import read_local
 from gguf_tools.model import Origin
-from gguf_tools.shards import named_siblings, shard_count, shard_names, stem
-from runtime.models import http, hub, store
-from runtime.paths import cache_folder
+from gguf_tools.shards import is_piece, join_pieces, named_siblings, shard_count, shard_names, stem
+from runtime.models import copies, header_cache, http, hub, stores
 
 _CONNECTIONS = 8
 
 
 def read_remote(source: str, kind: FileKind) -> Files:
-    """A model that is wholly downloaded comes back as a local one."""
+    """Return the model's headers. One that some store on this machine has whole comes back as a local one."""
     address = hub.parse_address(source)
     url = hub.choose_file(address, kind).url if address else source.partition("#")[0]
+    if is_piece(http.shown(url)):
+        raise join_pieces(http.shown(url))
     try:
         fetched = _fetch_shards(url)
     except http.UnreachableError:
-        first = _local_path(_pinned(url, ""), "")
-        if address is None or not first.exists():
-            raise
-        return read_local(source, first)
-    lead = next(iter(fetched.values()))[0]
-    parts = tuple(ModelFile(_pinned(at, lead.commit), header, stamp.size) for at, (stamp, header) in fetched.items())
-    paths = [_local_path(part.location, lead.version) for part in parts]
-    if all(path.exists() for path in paths):
-        return read_local(source, paths[0])
-    for part in parts:
-        if part.shard.missing:
+        if address and (stored := _without_the_hub(source, url)):
+            return stored
+        raise
+    stamps = [stamp for stamp, _ in fetched.values()]
+    files = tuple(
+        ModelFile(_pinned(at, stamps[0].commit), header, stamp.size) for at, (stamp, header) in fetched.items()
+    )
+    path = _local_path(files[0].location, stamps[0].version)
+    for copy in copies.whole_copies(source, [path, *_other_places(url, stamps)]):
+        pairs = zip(copy.shard_files, files, stamps, strict=False)
+        if all(copies.is_copy_of(local, remote, stamp.sha256) for local, remote, stamp in pairs):
+            return copy
+    for file in files:
+        if file.shard.missing:
             raise InputError(
-                f"{http.shown(part.location)} is cut off on the server: it is {part.shard.missing:,} bytes shorter "
+                f"{http.shown(file.location)} is cut off on the server: it is {file.shard.missing:,} bytes shorter "
                 "than its header says. Use another upload."
             )
-    return Files(source, Origin.REMOTE, str(paths[0]), parts)
+    return Files(source, Origin.REMOTE, str(path), files)
+
+
+def _other_places(url: str, stamps: list[http.Stamp]) -> list[Path]:
+    address = hub.parse_address(url)
+    places = list(copies.places_of(address.repo, address.path)) if address else []
+    places.append(stores.llama_cpp_cache() / file_name(url))  # where `--model-url` puts it
+    if address and len(stamps) == 1 and stamps[0].sha256:
+        places += copies.blobs_of(address.repo, stamps[0].sha256)
+    return places
+
+
+def _without_the_hub(source: str, url: str) -> Files | None:
+    """Return the copy at the commit last seen. For `main`, one from any commit or any store will do."""
+    path = _local_path(_pinned(url, ""), "")
+    address = hub.parse_address(url)
+    others = copies.places_of(address.repo, address.path) if address and address.revision == "main" else ()
+    if whole := next(copies.whole_copies(source, [path, *others]), None):
+        return whole
+    return read_local(source, path) if path.exists() else None
 
 
 def file_name(url: str) -> str:
@@ -56,8 +79,8 @@ def _local_path(url: str, version: str) -> Path:
     if address := hub.parse_address(url):
         return address.snapshot
     # The first shard's version is part of the folder's name, so that a replaced file is not taken for the old one.
-    folder = store.digest(f"{stem(http.shown(url))} {version}")
-    return cache_folder().absolute() / "downloads" / folder / file_name(url)
+    folder = header_cache.digest(f"{stem(http.shown(url))} {version}")
+    return stores.downloads_folder() / folder / file_name(url)
 
 
 def _pinned(url: str, commit: str) -> str:
@@ -84,7 +107,7 @@ def _fetch_shards(url: str) -> dict[str, tuple[http.Stamp, Header]]:
 
 
 def _fetch(url: str) -> tuple[http.Stamp, Header]:
-    known, data = store.load_header(url) or (None, b"")
+    known, data = header_cache.load_header(url) or (None, b"")
     try:
         stamp = http.stamp(url)
     except http.UnreachableError:
@@ -96,7 +119,7 @@ def _fetch(url: str) -> tuple[http.Stamp, Header]:
     else:
         header, data = _fetch_header(url)
     if stamp != known or not stamp.etag:
-        store.save_header(url, stamp, data)
+        header_cache.save_header(url, stamp, data)
     return stamp, header
 
 

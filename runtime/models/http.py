@@ -213,6 +213,14 @@ def _body_from(response: httpx.Response, position: int) -> Iterator[bytes]:
 
 def _refusal(url: str, response: httpx.Response) -> InputError:
     name, status, code = shown(url), response.status_code, response.headers.get("X-Error-Code")
+    # The hub answers a good token with 403 or 404 where there is no access. A mirror may not.
+    if status == HTTPStatus.UNAUTHORIZED and "Authorization" in response.request.headers:
+        otherwise = ", unless the repository was not found or is private" if code == "RepoNotFound" else ""
+        gated = " is in a gated repository, and" if code == "GatedRepo" else ":"
+        return InputError(
+            f"{name}{gated} the hub refused your token (HTTP 401). It is mistyped, expired or revoked{otherwise}. "
+            "Unset HF_TOKEN or set a new one, or run `hf auth login`."
+        )
     if code == "GatedRepo":
         return InputError(f"{name} is in a gated repository. Accept its terms on its page, then {_LOG_IN}.")
     if code == "RevisionNotFound":

@@ -14,7 +14,7 @@ from gguf_tools.errors import InputError
 from gguf_tools.kinds import FileKind, mentions_drafting, named_kind
 from gguf_tools.shards import group_shards, is_piece, join_pieces, quant_in, stem
 from gguf_tools.sniff import CONVERT
-from runtime.models import http, store
+from runtime.models import copies, header_cache, http, stores
 
 _DEFAULT_QUANT = "Q4_K_M"  # as for llama.cpp's -hf
 _PAGES = 200
@@ -45,8 +45,7 @@ class Address:
 
     @property
     def folder(self) -> Path:
-        """As the hub's "Understand caching" guide lays it out: blobs/, refs/ and snapshots/ are inside."""
-        return Path(constants.HF_HUB_CACHE).absolute() / f"models--{self.repo.replace('/', '--')}"
+        return copies.repo_folder(stores.hub_cache(), self.repo)
 
     @property
     def snapshot(self) -> Path:
@@ -155,7 +154,7 @@ def _matching(address: Address, paths: list[str]) -> list[str]:
 
 def known_files(address: Address) -> list[str]:
     """Return the paths of the repository's files, without asking the hub again if it was ever asked."""
-    return list(filter(is_safe, store.load_listing(_listing_url(address)))) or _listing(address)
+    return list(filter(is_safe, header_cache.load_listing(_listing_url(address)))) or _listing(address)
 
 
 def _listing_url(address: Address) -> str:
@@ -168,12 +167,11 @@ def _listing(address: Address) -> list[str]:
     try:
         paths = _fetch_listing(url)
     except http.UnreachableError:
-        snapshot = Address(address.repo, cached_commit(address)).snapshot
-        paths = store.load_listing(url) or [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*.gguf")]
+        paths = header_cache.load_listing(url) or copies.stored_paths(address.repo)
         if not paths:
             raise
     else:
-        store.save_listing(url, paths)
+        header_cache.save_listing(url, paths)
     return list(filter(is_safe, paths))
 
 

@@ -1,4 +1,4 @@
-"""From a MODEL argument to a Model: a file, a folder, a URL, hf:owner/repo:quant or example:NAME."""
+"""From a MODEL argument to a Model: a file, a folder, a URL, hf:owner/repo:quant, ollama:NAME or example:NAME."""
 
 import os
 import re
@@ -16,6 +16,8 @@ from gguf_tools.kinds import FileKind, require_loadable
 from gguf_tools.local import expand, read_local
 from gguf_tools.model import Model, Origin
 from gguf_tools.types import IK_TYPES, foreign_types
+from runtime.models import ollama
+from runtime.models.download import how_to_mend
 
 _REMOTE = re.compile(r"hf:|https?://|(www\.)?(huggingface|hf)\.co/", re.IGNORECASE)
 _STALLED_S = 3600  # no downloader waits this long between two writes
@@ -30,7 +32,7 @@ def open_model(source: str, kind: Literal["model", "drafter", "projector", "adap
         short = next(shard for shard in files.model.shards if shard.missing)
         raise InputError(
             f"{short.location} is cut off: its download stopped {show_size(short.missing)} short of the end, "
-            "over an hour ago. Resume it, or download the file again."
+            f"over an hour ago. {how_to_mend(short.location) or 'Resume it, or download the file again.'}"
         )
     return files.model
 
@@ -53,14 +55,15 @@ def read_files(source: str, kind: FileKind = FileKind.MODEL) -> Files:
         from runtime.models.headers import read_remote
 
         return read_remote(source.strip(), kind)
+    if ollama.is_ollama(source):
+        return read_local(source, ollama.find_manifest(source).blob(kind))
     path = expand(source)
+    if manifests := _ollama_models_at(path):
+        _require_one(path, list(manifests))
+        return read_local(source, next(iter(manifests.values())).blob(kind))
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         found = _in_folder(path, kind)
-        if len(found) > 1:
-            names = "".join(f"\n  {other.relative_to(path)}" for other in found[:20])
-            raise InputError(
-                f"{path} holds {len(found)} models. Give one, or run `rigfit compare` on the folder:{names}"
-            )
+        _require_one(path, [str(other.relative_to(path)) for other in found])
         path = found[0]
     return read_local(source, path)
 
@@ -76,9 +79,23 @@ def list_models(source: str) -> dict[str, str]:
 
         address = parse_address(source)
         return {name: file.url for name, file in offers(address).items()} if address else {source: source}
+    if manifests := _ollama_models_at(expand(source)):
+        return {name: str(manifest.path) for name, manifest in manifests.items()}
     if os.path.isdir(expand(source)):  # noqa: PTH112
         return {str(path): str(path) for path in _in_folder(expand(source), FileKind.MODEL, everywhere=True)}
     return {source: source}
+
+
+def _require_one(folder: Path, names: list[str]) -> None:
+    if len(names) > 1:
+        listed = "".join(f"\n  {name}" for name in names[:20])
+        raise InputError(
+            f"{folder} holds {len(names)} models. Give one, or run `rigfit compare` on the folder:{listed}"
+        )
+
+
+def _ollama_models_at(path: Path) -> dict[str, ollama.Manifest]:
+    return {ollama.source_of(manifest): manifest for manifest in ollama.manifests_at(path)}
 
 
 def _in_folder(folder: Path, kind: FileKind, *, everywhere: bool = False) -> list[Path]:
@@ -107,7 +124,7 @@ def model_findings(model: Model) -> tuple[Finding, ...]:
         findings.append(Finding(Code.EXAMPLE_MODEL, message, "Plan again with the real file before you rely on it."))
     if model.origin is Origin.REMOTE:
         message = f"Only the headers were fetched. The model's {show_size(model.size)} are not downloaded yet."
-        remedy = f"`rigfit run` and `rigfit serve` download it to {Path(model.path).parent}"
+        remedy = f"`rigfit download`, `run` and `serve` fetch it to {Path(model.path).parent}"
         findings.append(Finding(Code.NOT_DOWNLOADED, message, remedy))
     if missing := sum(shard.missing for shard in model.shards):
         amount = f", with {show_size(missing)} missing" if missing > len(model.shards) else ""

@@ -14,7 +14,7 @@ from fit.units import MIB, show_size
 from gguf_tools.atomic import write_atomically
 from gguf_tools.errors import InputError
 from gguf_tools.model import Model, Shard
-from runtime.models import http, hub, store
+from runtime.models import header_cache, http, hub
 from runtime.models.headers import file_name
 
 _SPARE_BYTES = 64 * MIB  # a disk filled to the last byte breaks other programs
@@ -32,9 +32,8 @@ class _Transfer:
 
     @property
     def present(self) -> int:
-        if self.path.exists() or self.blob.exists():
-            return self.size
-        return self.partial.stat().st_size if self.partial.exists() else 0
+        sizes = (file.stat().st_size for file in (self.path, self.blob, self.partial) if file.exists())
+        return min(next(sizes, 0), self.size)
 
 
 def download(model: Model, on_progress: Callable[[int, int], None]) -> None:
@@ -53,6 +52,7 @@ def download(model: Model, on_progress: Callable[[int, int], None]) -> None:
         for folder in (transfer.lock.parent, transfer.blob.parent, transfer.path.parent):
             folder.mkdir(parents=True, exist_ok=True)
         with WeakFileLock(transfer.lock):
+            _take_back_if_cut(transfer)
             if not transfer.path.exists():
                 _fill(transfer, advance)
                 _link(transfer)
@@ -75,7 +75,7 @@ def _locate(shard: Shard, model: Model) -> tuple[str, http.Stamp]:
 def _prepare(shard: Shard, model: Model) -> _Transfer:
     (url, stamp), address = _locate(shard, model), hub.parse_address(shard.location)
     size = stamp.size or shard.size
-    name = stamp.etag if address and stamp.etag.isalnum() else store.digest(f"{http.shown(url)} {stamp.version}")
+    name = stamp.etag if address and stamp.etag.isalnum() else header_cache.digest(f"{http.shown(url)} {stamp.version}")
     if address is None:
         path = Path(model.path).with_name(file_name(url))
         partial = path.with_name(f"{name}.incomplete")
@@ -92,6 +92,16 @@ def _require_space(folder: Path, needed: int) -> None:
             f"Not enough disk space: the download needs {show_size(needed)} more, and {folder} has {show_size(free)} "
             "free. Make room, or point HF_HUB_CACHE (RIGFIT_HOME for a plain URL) at a larger disk."
         )
+
+
+def _take_back_if_cut(transfer: _Transfer) -> None:
+    """Make a file that looks finished, but is too short, the start of a download."""
+    for file in (transfer.blob, transfer.path):
+        if file.exists() and file.stat().st_size < transfer.size:
+            if file.is_symlink():
+                file.unlink()
+            else:
+                file.replace(transfer.partial)
 
 
 def _fill(transfer: _Transfer, advance: Callable[[int], None]) -> None:

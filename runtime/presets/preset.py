@@ -62,7 +62,7 @@ def fingerprint(model: Model) -> str:
 
 
 def is_path(source: str) -> bool:
-    return not re.match(r"(?i)hf:|example:|https?://", source)
+    return not re.match(r"(?i)hf:|ollama:|example:|https?://", source)
 
 
 def anchored(source: str, folder: Path) -> str:

@@ -1,0 +1,33 @@
+"""`rigfit list`."""
+
+from typing import Annotated
+
+import typer
+
+from gguf_tools.errors import InputError
+from gguf_tools.local import expand
+from rigfit.cli.options import Json
+from rigfit.views.console import print_json
+from rigfit.views.inventory import show_inventory
+from runtime.models.inventory import take_inventory
+
+Folders = Annotated[
+    list[str] | None, typer.Argument(metavar="[FOLDER]...", help="Look in these folders, and not in the stores.")
+]
+
+
+def list_models(folders: Folders = None, as_json: Json = False) -> None:
+    """Show the GGUF models that Hugging Face, llama.cpp, Ollama and LM Studio keep on this machine."""
+    paths = [expand(folder) for folder in folders or ()]
+    for path in paths:
+        if not path.is_dir():
+            raise InputError(f"{path} is not a folder. To see what one file holds, use `rigfit inspect`.")
+    inventory = take_inventory(paths)
+    if as_json:
+        print_json(inventory.to_dict())
+    else:
+        show_inventory(inventory)
+
+
+def register(app: typer.Typer) -> None:
+    app.command("list")(list_models)

@@ -1,0 +1,31 @@
+"""The models on this machine, by store."""
+
+import itertools
+
+from rich.text import Text
+
+from fit.units import show_size
+from rigfit.views.console import console, plain, print_trimmed
+from rigfit.views.findings import findings_list
+from runtime.models.inventory import Inventory, StoredModel
+
+
+def show_inventory(inventory: Inventory) -> None:
+    out = console()
+    for store, models in itertools.groupby(inventory.models, key=lambda model: model.store):
+        # A source is never wrapped, so that it can be copied.
+        lines = [line for model in models for line in (f"  {_facts(model)}", f"    {model.source}")]
+        out.print(Text(plain(store), style="bold"), soft_wrap=True)
+        out.print("\n".join(plain(line).replace("\n", r"\n") for line in lines), soft_wrap=True)
+    if count := len(inventory.models):
+        total = show_size(sum({model.path: model.bytes for model in inventory.models}.values()))
+        out.print(f"\n{count} {'model' if count == 1 else 'models'}, {total}. The line under a name is its MODEL.")
+    else:
+        out.print("No GGUF model was found. Get one with `rigfit download hf:owner/repo:quant`.")
+    if inventory.findings:
+        print_trimmed(out, findings_list(inventory.findings))
+
+
+def _facts(model: StoredModel) -> str:
+    shards = f"{model.shards} shards" if model.shards > 1 else None
+    return ", ".join(filter(None, (model.name, model.quant, show_size(model.bytes), shards)))
