@@ -49,7 +49,7 @@ def drafter_kind(model: Model) -> DrafterKind | None:
         return kind
     blocks = {tensor.layer for tensor in model.tensors if tensor.layer is not None}
     nextn = {index for index, layer in enumerate(model.layers) if layer.nextn}
-    return DrafterKind.MTP if blocks and blocks <= nextn else None
+    return DrafterKind.MTP if blocks and blocks <= nextn and 0 not in nextn else None
 
 
 def drafts_for(drafter: Model, model: Model) -> bool:

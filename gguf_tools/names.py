@@ -24,10 +24,15 @@ def model_name(metadata: Mapping[str, object], source: str, path: str) -> str:
         f"{_text(metadata, 'general.architecture')} {_text(metadata, 'general.size_label')}",
     )
     for choice in choices:
-        line = " ".join(choice[: 10 * _LONGEST].split())
+        line = _one_line(choice[: 10 * _LONGEST])
         if not _NO_NAME.fullmatch(line):
             return line[:_LONGEST]
     return "unnamed model"
+
+
+def _one_line(text: str) -> str:
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return " ".join(printable.split())
 
 
 def _text(metadata: Mapping[str, object], key: str) -> str:

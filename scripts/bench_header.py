@@ -24,7 +24,9 @@ def write_kimi(path: Path) -> None:
     model = open_model("example:kimi-k2.5")
     writer = gguf.GGUFWriter(path, model.architecture)
     for key, value in model.metadata.items():
-        if key != "general.architecture":
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif key != "general.architecture":
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     tokens = [f"w{number:x}" for number in range(model.vocab_size)]
     writer.add_token_list(tokens)

@@ -1,3 +1,4 @@
+import json
 import resource
 from dataclasses import replace
 
@@ -31,6 +32,17 @@ BLUEPRINTS = {
 PUBLISHED = {"kimi-k2.5": 1026, "deepseek-v3": 671, "gpt-oss-120b": 117, "gpt-oss-20b": 21, "qwen3-235b": 235}
 PUBLISHED |= {"qwen3-30b": 30.5, "qwen3.5-35b": 35, "kimi-linear-48b": 48}
 PUBLISHED |= {"llama-3.3-70b": 70, "llama-3-8b": 8, "gemma-3-27b": 27}
+# Of published files, the last two of which have no NextN block.
+PUBLISHED |= {"qwen3.8-27b": 27.32, "qwen3.6-35b": 35.5, "gemma-4-31b": 30.7}
+PUBLISHED |= {"qwen3.8-flash-next": 176.94, "deepseek-v4-flash": 284.33}
+# From their users' logs and download lists.
+PUBLISHED_BYTES = {
+    "qwen3.8-27b:Q8_0": 29.0e9,  # lmstudio-community/Qwen3.8-27B-GGUF
+    "qwen3.6-35b:Q8_0": 37_801_097_504,  # with its NextN block
+    "qwen3.8-flash-next": 103.68 * 2**30,  # UD-Q4_K_XL
+    "deepseek-v4-flash": 144.44 * 2**30,  # MXFP4
+    "gemma-4-31b:Q8_0": 32_635_677_632,  # unsloth/gemma-4-31B-it-GGUF
+}
 
 
 def engine_size(path):
@@ -64,6 +76,18 @@ def test_each_example_has_its_published_size_and_loads(name, tmp_path):
     assert engine_size(path) == model.size
     assert path.stat().st_blocks * 512 < 2**20
     path.unlink()
+
+
+@pytest.mark.parametrize("name", PUBLISHED_BYTES)
+def test_todays_examples_are_as_large_as_published_files(name):
+    assert open_model(f"example:{name}").size == pytest.approx(PUBLISHED_BYTES[name], rel=0.03)
+
+
+@pytest.mark.parametrize("name", PUBLISHED_BYTES)
+def test_todays_examples_get_verified_plans(name, cli):
+    result = cli("plan", f"example:{name}", "--gpu", "2x3090", "--ram", "192GB", "--ctx", "16k", "--json")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["verified"]
 
 
 @pytest.mark.parametrize("family", built.FAMILIES)

@@ -13,7 +13,7 @@ from fit.launch import Launch
 from fit.memory.breakdown import Counts, NoCountError
 from fit.plan import CountedBy
 from gguf_tools.errors import InputError
-from gguf_tools.types import known_types
+from gguf_tools.types import foreign_types
 from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.client import DryRunner
 from runtime.engine.listing import Listing, known_listing
@@ -98,5 +98,4 @@ def _is_listed(gpu: Gpu, listing: Listing) -> bool:
 
 def _has_unknown_types(job: Job) -> bool:
     """Return whether the quant is a fork's or a newer build's. llama-cpp-python could never run such a plan."""
-    types = {tensor.type.id for tensor in job.model.tensors}
-    return not job.engine.python and not types <= known_types().keys()
+    return not job.engine.python and bool(foreign_types(job.model))

@@ -145,6 +145,6 @@ def _refusal(model: Model, logged: str) -> InputError:
     if "unknown model architecture" in reason:
         return InputError(
             f"The installed llama.cpp cannot load this model: {reason}. If your own llama-server is newer and knows "
-            f"{model.architecture!r}, plan with --no-verify for an estimate."
+            f"{model.architecture!r}, name it with --llama-server, or plan with --no-verify for an estimate."
         )
     return InputError(f"llama.cpp refuses this model or these settings: {reason}. Change what it names, or the file.")
