@@ -11,10 +11,11 @@ from gguf_tools.atomic import write_atomically
 from gguf_tools.errors import InputError
 from rigfit.cli.options import Json, LlamaServer, ShellOption
 from rigfit.views.console import plain, print_json
+from rigfit.views.plan import SYSTEM_SHELL
 from rigfit.views.preset import listing_json, preset_json, show_listing, show_preset
 from rigfit.views.serve import show_findings
 from runtime.engine.llama_server import find_llama_server, read_engine
-from runtime.presets.export import Format, export, with_sampling
+from runtime.presets.export import SCRIPT_FORMATS, Format, export, with_sampling
 from runtime.presets.folder import preset_folder, preset_names, remove_preset
 from runtime.presets.preset import Preset
 from runtime.presets.restore import saved_plan
@@ -56,18 +57,23 @@ def show(
 
 def export_preset(
     source: PresetArgument,
-    form: Annotated[Format, typer.Option("--format", case_sensitive=False, help="What to write.")] = Format.SHELL,
+    form: Annotated[
+        Format | None, typer.Option("--format", case_sensitive=False, help="What to write. Default: a script.")
+    ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
     port: Annotated[
         int | None, typer.Option("--port", metavar="N", min=1, max=65535, help="For a script or a unit.")
     ] = None,
     llama_server: LlamaServer = None,
+    shell: ShellOption = None,
 ) -> None:
-    """Write a preset as a shell script, a router INI, a llama-swap entry, a systemd unit or Python."""
+    """Write a preset as a script, a batch file, a router INI, a llama-swap entry, a systemd unit or Python."""
+    shell = shell or SYSTEM_SHELL
+    form = form or SCRIPT_FORMATS[shell]
     preset, program = open_preset(source), find_llama_server(llama_server)
     plan = saved_plan(preset, read_engine(program))
-    data = export(preset, plan, form, str(program.absolute()) if program else "llama-server", port).encode()
+    data = export(preset, plan, form, str(program.absolute()) if program else "llama-server", port, shell).encode()
     show_findings([finding for finding in plan.findings if finding.severity is not Severity.NOTE])
     if not plan.fits and plan.verified >= preset.outcome.verified:  # an estimate does not overrule the engine's count
         sys.stderr.write(f"rigfit: {plain(preset.name)} does not fit its own rig. `rigfit preset show` says why.\n")

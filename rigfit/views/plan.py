@@ -67,7 +67,8 @@ def show_plan(
 
 def shell_command(plan: Plan, width: int = 80, program: str = "llama-server", shell: Shell = SYSTEM_SHELL) -> str:
     """Return the plan's command, to paste into that shell."""
-    start = (*plan.prefix, program, *plan.job.engine.subcommand)
+    wrapper = plan.prefix if shell is Shell.POSIX else ()  # numactl is Linux's
+    start = (*wrapper, program, *plan.job.engine.subcommand)
     return command_text(ShellCommand(start, plan.argv, plan.env, plan.unset), shell, width)
 
 

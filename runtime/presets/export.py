@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -10,6 +11,7 @@ from enum import StrEnum
 from fit.llamacpp.options import Given, from_arguments
 from fit.llamacpp.sampling import sampling_flags
 from fit.plan import Plan
+from fit.quoting import Shell, ShellCommand, command_text
 from gguf_tools.errors import InputError
 from runtime.presets.preset import Preset
 
@@ -23,6 +25,11 @@ class Format(StrEnum):
     LLAMA_SWAP = "llama-swap"
     SYSTEMD = "systemd"
     PYTHON = "python"
+    POWERSHELL = "powershell"
+    BAT = "bat"
+
+
+SCRIPT_FORMATS = {Shell.POSIX: Format.SHELL, Shell.POWERSHELL: Format.POWERSHELL, Shell.CMD: Format.BAT}
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,11 @@ class _Command:
     env: Mapping[str, str]
     start: tuple[str, ...]  # the program, after numactl and its options if there are any
     flags: tuple[Given, ...]
+    unset: tuple[str, ...]
+    on_windows: bool
+
+    def for_shell(self) -> ShellCommand:
+        return ShellCommand(self.start, [word for flag in self.flags for word in flag.words], self.env, self.unset)
 
     def lines(self, quote: Callable[[str], str]) -> list[str]:
         return [" ".join(map(quote, words)) for words in (self.start, *(flag.words for flag in self.flags))]
@@ -42,22 +54,41 @@ def with_sampling(plan: Plan, sampling: Mapping[str, float | int]) -> Plan:
     return replace(plan, launch=replace(plan.launch, extra_args=extra_args))
 
 
-def export(preset: Preset, plan: Plan, form: Format, program: str = "llama-server", port: int | None = None) -> str:
+def export(
+    preset: Preset,
+    plan: Plan,
+    form: Format,
+    program: str = "llama-server",
+    port: int | None = None,
+    shell: Shell = Shell.POSIX,
+) -> str:
+    """Return the file's text. `shell` tells on which system llama-swap will split its command."""
     if form is Format.PYTHON:
         return _python(preset)
     argv = with_sampling(plan, preset.sampling).argv
     if form is not Format.INI:  # a router gives each model an address of its own
         argv += ["--host", "127.0.0.1"]
-    if port is not None and form in (Format.SHELL, Format.SYSTEMD):
+    if port is not None and form in (*SCRIPT_FORMATS.values(), Format.SYSTEMD):
         argv += ["--port", str(port)]
     # A preset's file may have any name, and the name goes into comments and headers.
     name = re.sub(r"[^\w.+-]", "_", preset.name)
-    command = _Command(name, plan.env, (*plan.prefix, program), tuple(from_arguments(argv)))
+    on_windows = form in (Format.POWERSHELL, Format.BAT) or (form is Format.LLAMA_SWAP and shell is not Shell.POSIX)
+    wrapper = () if on_windows else plan.prefix  # numactl is Linux's
+    start = (*wrapper, program, *plan.job.engine.subcommand)
+    command = _Command(name, plan.env, start, tuple(from_arguments(argv)), tuple(plan.unset), on_windows)
     for word in (*command.env.values(), *command.start, *argv):
         if _UNWRITABLE.search(word):
             raise _cannot_hold(form, word, "a control character, a line break or a byte that is not UTF-8")
-    writers = {Format.SHELL: _shell, Format.INI: _ini, Format.LLAMA_SWAP: _llama_swap, Format.SYSTEMD: _systemd}
-    return "\n".join(writers[form](command)) + "\n"
+    writers = {
+        Format.SHELL: _shell,
+        Format.POWERSHELL: _powershell,
+        Format.BAT: _bat,
+        Format.INI: _ini,
+        Format.LLAMA_SWAP: _llama_swap,
+        Format.SYSTEMD: _systemd,
+    }
+    line_end = "\r\n" if form is Format.BAT else "\n"
+    return "".join(line + line_end for line in writers[form](command))
 
 
 def _cannot_hold(form: Format, word: str, what: str) -> InputError:
@@ -70,6 +101,25 @@ def _shell(command: _Command) -> list[str]:
         f"# The rigfit preset {command.name}. Arguments are passed on to llama-server.",
         *(f"export {name}={shlex.quote(value)}" for name, value in command.env.items()),
         "exec " + " \\\n  ".join([*command.lines(shlex.quote), '"$@"']),
+    ]
+
+
+def _powershell(command: _Command) -> list[str]:
+    text = command_text(command.for_shell(), Shell.POWERSHELL, width=0)
+    comment = f"# The rigfit preset {command.name}. Arguments are passed on to llama-server."
+    mark = "" if (comment + text).isascii() else "\ufeff"  # without it, Windows PowerShell reads the ANSI code page
+    return [mark + comment, *f"{text} @args".split("\n"), "exit $LASTEXITCODE"]
+
+
+def _bat(command: _Command) -> list[str]:
+    text = command_text(command.for_shell(), Shell.CMD, width=0, batch_file=True)
+    code_page = [] if text.isascii() else ["chcp 65001 >nul"]  # cmd reads the lines after it as UTF-8
+    return [
+        "@echo off",
+        "setlocal DisableDelayedExpansion",
+        *code_page,
+        f"rem The rigfit preset {command.name}. Arguments are passed on to llama-server.",
+        *f"{text} %*".split("\n"),
     ]
 
 
@@ -96,12 +146,12 @@ def _ini(command: _Command) -> list[str]:
 
 
 def _llama_swap(command: _Command) -> list[str]:
-    """It expands ${...} wherever it stands, then splits as a shell does (its internal/config/commands.go)."""
+    """It expands ${...} wherever it stands, then splits as its system does (its internal/config/commands.go)."""
 
     def quote(word: str) -> str:
         if "${" in word:
             raise _cannot_hold(Format.LLAMA_SWAP, word, "a ${, where a macro begins")
-        return shlex.quote(word)
+        return subprocess.list2cmdline([word]) if command.on_windows else shlex.quote(word)
 
     env = [f"      - {json.dumps(f'{name}={value}')}" for name, value in command.env.items()]
     return [
