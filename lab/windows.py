@@ -18,6 +18,11 @@ _PYTHON = "3.11"
 # pip picks markers for the system that it runs on, so what only Windows needs is named. NumPy 2 needs a newer Wine.
 _ALSO_NEEDED = ("colorama", "numpy<2")
 PROGRAMS = ("wine", _COMPILER, "micromamba")
+POWERSHELL_ENV = {
+    "POWERSHELL_TELEMETRY_OPTOUT": "1",
+    "POWERSHELL_UPDATECHECK": "Off",
+    "DOTNET_SYSTEM_GLOBALIZATION_INVARIANT": "1",
+}
 
 
 def windows_path(path: Path) -> str:

@@ -6,32 +6,18 @@ import os
 import sys
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
 
 from runtime.engine.dryrun.abi import DeviceProperties
+from runtime.engine.ggml import Ggml
 
 _GPU, _INTEGRATED_GPU = 1, 2  # ggml-backend.h, ggml_backend_dev_type
-
-
-class _Ggml:
-    """ggml's functions, which are spread over two libraries."""
-
-    def __init__(self, folder: Path) -> None:
-        pattern = {"win32": "{}.dll", "darwin": "lib{}.dylib"}.get(sys.platform, "lib{}.so")
-        paths = [folder / pattern.format(name) for name in ("ggml-base", "ggml")]
-        self._libraries = [ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL) for path in paths]
-
-    def __call__(self, name: str, result: Any, *arguments: object) -> Any:
-        function = next(library[name] for library in self._libraries if hasattr(library, name))
-        function.restype = result
-        return function(*arguments)
 
 
 def _text(address: int | None) -> str | None:
     return ctypes.string_at(address).decode(errors="replace") if address else None
 
 
-def _device(ggml: _Ggml, index: int) -> dict[str, object] | None:
+def _device(ggml: Ggml, index: int) -> dict[str, object] | None:
     room = ctypes.create_string_buffer(1024)  # a newer engine's struct may be longer
     ggml("ggml_backend_dev_get_props", None, c_void_p(ggml("ggml_backend_dev_get", c_void_p, c_size_t(index))), room)
     found = DeviceProperties.from_buffer(room)
@@ -47,7 +33,7 @@ def _device(ggml: _Ggml, index: int) -> dict[str, object] | None:
     }
 
 
-def _backend(ggml: _Ggml, index: int) -> tuple[str, dict[str, str]]:
+def _backend(ggml: Ggml, index: int) -> tuple[str, dict[str, str]]:
     registry = c_void_p(ggml("ggml_backend_reg_get", c_void_p, c_size_t(index)))
     features: dict[str, str] = {}
     if address := ggml("ggml_backend_reg_get_proc_address", c_void_p, registry, b"ggml_backend_get_features"):
@@ -60,7 +46,7 @@ def _backend(ggml: _Ggml, index: int) -> tuple[str, dict[str, str]]:
 
 
 def main(folder: Path) -> None:
-    ggml = _Ggml(folder)
+    ggml = Ggml(folder)
     if not ggml("ggml_backend_reg_count", c_size_t):  # a build whose backends are separate files
         ggml("ggml_backend_load_all_from_path", None, os.fsencode(folder))
     elif path := os.environ.get("GGML_BACKEND_PATH"):

@@ -4,7 +4,6 @@ import ctypes
 import os
 from ctypes import CFUNCTYPE, c_char_p, c_size_t, c_void_p
 from dataclasses import dataclass
-from typing import Any
 
 import llama_cpp
 
@@ -14,6 +13,7 @@ from fit.units import show_size
 from gguf_tools.errors import EngineError
 from runtime.engine.dryrun.abi import DeviceProperties
 from runtime.engine.install import install_command
+from runtime.python_engine.ggml import ggml
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,18 @@ class Device:
 
     @property
     def buffer_type(self) -> int:
-        return int(_call("ggml_backend_dev_buffer_type", c_void_p, c_void_p(self.address)))
+        return int(ggml("ggml_backend_dev_buffer_type", c_void_p, c_void_p(self.address)))
 
 
 def host_buffer_type() -> int:
-    return int(_call("ggml_backend_cpu_buffer_type", c_void_p))
+    return int(ggml("ggml_backend_cpu_buffer_type", c_void_p))
 
 
 def find_devices(plan: Plan) -> dict[str, Device]:
     """Return the device for each of the plan's GPUs, by the plan's name for it, if each still has the room."""
     llama_cpp.llama_backend_init()
     if path := os.environ.get("GGML_BACKEND_PATH"):  # llama_backend_init ignores it when a backend is linked in
-        _call("ggml_backend_load", c_void_p, os.fsencode(path))
+        ggml("ggml_backend_load", c_void_p, os.fsencode(path))
     rig = plan.job.rig
     gpus = [rig.gpu(name) for name in plan.launch.placement.devices]
     devices = {gpu.name: _remote(gpu.remote) if gpu.remote else _local(gpu, rig) for gpu in gpus}
@@ -50,23 +50,17 @@ def find_devices(plan: Plan) -> dict[str, Device]:
     return devices
 
 
-def _call(name: str, result: Any, *arguments: object) -> Any:
-    function = llama_cpp.llama_cpp._lib[name]  # ggml's functions resolve through libllama
-    function.restype = result
-    return function(*arguments)
-
-
 def _describe(address: int) -> Device:
     properties = DeviceProperties()
-    _call("ggml_backend_dev_get_props", None, c_void_p(address), ctypes.byref(properties))
+    ggml("ggml_backend_dev_get_props", None, c_void_p(address), ctypes.byref(properties))
     pci_address = ctypes.string_at(properties.device_id).decode() if properties.device_id else None
     return Device(address, ctypes.string_at(properties.name).decode(), pci_address, properties.memory_free)
 
 
 def _local(gpu: Gpu, rig: Rig) -> Device:
-    count = _call("ggml_backend_dev_count", c_size_t)
-    addresses = [_call("ggml_backend_dev_get", c_void_p, c_size_t(index)) for index in range(count)]
-    names = {address: _call("ggml_backend_dev_name", c_char_p, c_void_p(address)).decode() for address in addresses}
+    count = ggml("ggml_backend_dev_count", c_size_t)
+    addresses = [ggml("ggml_backend_dev_get", c_void_p, c_size_t(index)) for index in range(count)]
+    names = {address: ggml("ggml_backend_dev_name", c_char_p, c_void_p(address)).decode() for address in addresses}
     # The namesake first, and the others only if need be: asking a card about itself takes memory on it.
     kin = [address for address, name in names.items() if _backend(name) == _backend(gpu.name)]
     for device in map(_describe, sorted(kin, key=lambda address: names[address] != gpu.name)):
@@ -92,15 +86,15 @@ def _backend(name: str) -> str:
 
 def _remote(remote: Remote) -> Device:
     """As common/arg.cpp does it in add_rpc_devices."""
-    rpc = _call("ggml_backend_reg_by_name", c_void_p, b"RPC")
+    rpc = ggml("ggml_backend_reg_by_name", c_void_p, b"RPC")
     if not rpc:
         raise EngineError("This llama-cpp-python has no RPC. Install it again with -DGGML_RPC=ON in CMAKE_ARGS.")
-    add_server = _call("ggml_backend_reg_get_proc_address", c_void_p, c_void_p(rpc), b"ggml_backend_rpc_add_server")
+    add_server = ggml("ggml_backend_reg_get_proc_address", c_void_p, c_void_p(rpc), b"ggml_backend_rpc_add_server")
     server = c_void_p(CFUNCTYPE(c_void_p, c_char_p)(add_server)(remote.endpoint.encode()))
-    if not server or remote.index >= _call("ggml_backend_reg_dev_count", c_size_t, server):
+    if not server or remote.index >= ggml("ggml_backend_reg_dev_count", c_size_t, server):
         raise EngineError(
             f"The RPC worker at {remote.endpoint} does not offer a device number {remote.index}. "
             "See that it is running, and that it is of the same version as llama-cpp-python's llama.cpp."
         )
-    _call("ggml_backend_register", None, server)
-    return _describe(_call("ggml_backend_reg_dev_get", c_void_p, server, c_size_t(remote.index)))
+    ggml("ggml_backend_register", None, server)
+    return _describe(ggml("ggml_backend_reg_dev_get", c_void_p, server, c_size_t(remote.index)))

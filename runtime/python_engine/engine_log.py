@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import llama_cpp
 
 from gguf_tools.errors import EngineError
+from runtime.python_engine.ggml import ggml
 
 _ERROR = 4  # ggml.h, ggml_log_level
 _CAUSES = (
@@ -65,7 +66,7 @@ def before_abort(report: Callable[[EngineError], None]) -> None:
     """Have `report` called when the engine is about to kill the process, as it does on a CUDA or RPC error."""
     callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
     _LOG.on_abort = callback(lambda text: report(failure("running", text.decode(errors="replace"))))
-    llama_cpp.llama_cpp._lib["ggml_set_abort_callback"](_LOG.on_abort)
+    ggml("ggml_set_abort_callback", None, _LOG.on_abort)
 
 
 def failure(doing: str, symptom: object) -> EngineError:
