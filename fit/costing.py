@@ -14,7 +14,7 @@ from fit.memory.estimate import estimate
 from fit.memory.host import conversations_held
 from fit.memory.tensor_split import by_card
 from fit.plan import Plan
-from fit.speed.prediction import predict
+from fit.speed.prediction import Speed, predict
 from fit.speed.workload import workload_for
 
 MemoryCounter = Callable[[Job, Launch], Counts]
@@ -23,10 +23,22 @@ MemoryCounter = Callable[[Job, Launch], Counts]
 def cost(job: Job, launch: Launch, counts: Counts, depth: int | None = None) -> Plan:
     settings = launch.settings
     uses = device_memory(job, launch, counts)
-    depth = workload_for(job.request.goal, settings.n_ctx_seq).depth if depth is None else depth
-    speed = predict(job, launch, depth, paged_bytes=uses[-1].paged_bytes)
+    speed = shown_speed(job, launch, uses[-1].paged_bytes, depth)
     held = conversations_held(job, settings, counts)
     return Plan(job, launch, uses, speed, counts.verified, conversations_in_ram=held)
+
+
+def shown_speed(job: Job, launch: Launch, paged_bytes: int, depth: int | None = None) -> Speed:
+    """Return the speed at this depth, or else the request's or the goal's.
+
+    Prefill is for the goal's own prompt if that is a long one, and else for full batches.
+    """
+    settings = launch.settings
+    workload = workload_for(job.request.goal, settings.n_ctx_seq)
+    if depth is None:
+        depth = workload.depth if job.request.depth is None else min(job.request.depth, settings.n_ctx_seq)
+    prompt = workload.prompt if workload.prompt >= settings.batch else None
+    return predict(job, launch, depth, prompt=prompt, paged_bytes=paged_bytes)
 
 
 def count_or_estimate(job: Job, launch: Launch, counter: MemoryCounter | None) -> Counts:

@@ -1,127 +1,155 @@
-"""What the speed model charges for each thing that the search moves, in seconds of a turn."""
+"""The speed model's times, summed ahead for the things that the search moves. They add up to the prediction."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate, combinations, pairwise
+from itertools import accumulate, pairwise
 
+from fit.experts.cache import CacheGroup, with_slots
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Settings
-from fit.search.knapsack import Offer
-from fit.search.movable import Stock, shape_of
+from fit.search.movable import FfnPlacement, MovableTensors, signature
+from fit.speed.graph import is_lookup
 from fit.speed.op_costs import OpCosts
-from fit.speed.shared_work import pipeline_saving
+from fit.speed.shared_work import expert_cache_changes, paged_share, pipeline_saving
+from fit.speed.time import Time, total_time
 from fit.speed.workload import Workload
 from gguf_tools.model import Tensor
 
-# A chain's kind, its block's device, and the device of each of its parts.
-Spread = tuple[int, str, tuple[str, ...]]
+Layers = Mapping[str, range]  # of each device that has any, in the graph's order
+FfnCounts = Mapping[FfnPlacement, int]
 
 
-class Prices:
-    def __init__(self, job: Job, settings: Settings, stock: Stock, turn: Workload, prefill_gpu: str | None) -> None:
-        self._pace = OpCosts(job, settings, [prefill_gpu] if prefill_gpu else [], turn.depth, turn.prompt)
-        self._job, self._settings, self._stock, self._turn, self._prefill_gpu = job, settings, stock, turn, prefill_gpu
-        self._local = {gpu.name for gpu in job.rig.gpus if not gpu.remote}
-        self._handicap = 3 * max(0.0, 1 - job.model.size / 2**30) / max(1, job.model.size)
-        self._unread = {index for index, layer in enumerate(job.model.layers) if layer.nextn}
-        first_alike: dict[tuple[object, ...], int] = {}
-        self._alike = [first_alike.setdefault(shape_of(tensors), slot) for slot, tensors in enumerate(stock.fixed)]
-        self._slots: dict[str, list[float]] = {}
-        self._parts: dict[tuple[int, str], list[float]] = {}
-        self._hops: dict[tuple[str, str], float] = {}
-        self._chains: dict[Spread, float] = {}
-        self._offers: dict[tuple[Spread, str, bool], list[Offer[Spread]]] = {}
+class SearchCosts:
+    """Seconds of a workload, for one set of settings and one card that computes prompts."""
 
-    @cached_property
-    def _prompt_only(self) -> "Prices":
-        return Prices(self._job, self._settings, self._stock, replace(self._turn, reply=0), self._prefill_gpu)
+    def __init__(
+        self, job: Job, settings: Settings, movable: MovableTensors, workload: Workload, prefill_gpu: str | None
+    ) -> None:
+        self._job = job
+        self.settings = settings
+        self._movable = movable
+        self._workload = workload
+        self._ops = OpCosts(job, settings, [prefill_gpu] if prefill_gpu else [], workload.depth, workload.prompt)
+        first_alike: dict[Hashable, str] = {}
+        self._priced_as = {HOST: HOST}  # equal cards are priced once
+        for gpu in job.rig.gpus:
+            kind = (gpu.card, gpu.backend, gpu.link_gbs, gpu.remote)
+            self._priced_as[gpu.name] = first_alike.setdefault(kind, gpu.name)
+        self._before_layer: dict[str, list[Time]] = {}
+        self._matrices: dict[tuple[int, str], list[Time]] = {}
+        self._ffn: dict[FfnPlacement, float] = {}
 
-    def overlap(self, held: Mapping[str, range], spreads: Mapping[Spread, int]) -> float:
-        """Return what pipelining saves, for cards that each hold whole blocks."""
-        prices = self._prompt_only
-        stages = {name: prices.slots(name, slots.start, slots.stop) for name, slots in held.items()}
-        for spread, count in spreads.items():
-            stages[spread[1]] += prices.chain(spread) * count
-        return pipeline_saving(list(stages.values()), self._settings, self._turn.prompt)
+    def seconds(self, layers: Layers, ffn: FfnCounts) -> float:
+        """Return the time of a placement, without pipelining, paging or the expert cache."""
+        running = [device for device, held in layers.items() if self._runs_any(held)]
+        hops = [self._ops.hop(source, target) for source, target in pairwise((HOST, *running))]
+        work = [self._layers(device, held) for device, held in layers.items()]
+        fixed = self._seconds(total_time([self._ops.overhead(), *hops, *work]))
+        return fixed + sum(self.ffn_seconds(placement) * count for placement, count in ffn.items())
 
-    @cached_property
-    def _from_disk(self) -> tuple[list[float], list[list[float]]]:
-        """The time to read from disk the slots before each slot, and each part of each kind of chain."""
-
-        def seconds(tensors: tuple[Tensor, ...]) -> float:
-            return sum(self._turn.seconds(*self._pace.from_disk(tensor)) for tensor in tensors)
-
-        parts = [list(map(seconds, kind.parts)) for kind in self._stock.kinds]
-        return [0.0, *accumulate(map(seconds, self._stock.fixed))], parts
-
-    def paging(self, host_slots: int, spreads: Mapping[Spread, int], short: int) -> tuple[int, float]:
-        """Return how many of the bytes that RAM is short of can be paged, and the time that this adds."""
-        slots, parts = self._from_disk
-        size, seconds = sum(self._stock.fixed_bytes[:host_slots]), slots[host_slots]
-        for (kind, _, devices), count in spreads.items():
-            for step in (step for step, device in enumerate(devices) if device == HOST):
-                size += count * self._stock.kinds[kind].sizes[step]
-                seconds += count * parts[kind][step]
-        return min(short, size + self._stock.input_bytes), seconds * min(1.0, short / max(1, size))
-
-    def _tensors(self, tensors: tuple[Tensor, ...], device: str) -> float:
-        handicap = 0.0 if device in self._local else self._handicap
-        return sum(self._turn.seconds(*self._pace.tensor(one, device)) + handicap * one.size for one in tensors)
-
-    def slots(self, device: str, start: int, end: int) -> float:
-        """Return the time of a run of slots, without their chains."""
-        if device not in self._slots:
-            weights = {slot: self._tensors(self._stock.fixed[slot], device) for slot in set(self._alike)}
-            times = (
-                0.0 if slot in self._unread else weights[like] + self._turn.seconds(*self._pace.layer(slot, device))
-                for slot, like in enumerate(self._alike)
-            )
-            self._slots[device] = [0.0, *accumulate(times)]
-        return self._slots[device][end] - self._slots[device][start]
+    def ffn_seconds(self, placement: FfnPlacement) -> float:
+        """Return the time of one group, with the graph splits that it causes."""
+        if placement not in self._ffn:
+            shape, home, devices = placement
+            work = [self._matrix_times(shape, device)[step] for step, device in enumerate(devices)]
+            hops = [self._ops.hop(source, target) for source, target in pairwise((home, *devices, home))]
+            self._ffn[placement] = self._seconds(total_time([*work, *hops]))
+        return self._ffn[placement]
 
     def whole_model(self, device: str) -> float:
-        """Return the time if the device held everything: its rank among the others."""
-        kinds = enumerate(self._stock.kinds)
-        chains = sum(sum(self._part_times(number, device)) * kind.running_count[-1] for number, kind in kinds)
-        return self.slots(device, 0, len(self._alike)) + chains
+        """Return the time if the device held everything, which ranks it among the others."""
+        return self._seconds(self._stage(device, self._movable.all_layers))
 
-    def hop(self, source: str, target: str) -> float:
-        if (source, target) not in self._hops:
-            self._hops[source, target] = self._turn.seconds(*self._pace.hop(source, target))
-        return self._hops[source, target]
+    def pipelining(self, layers: Layers) -> float:
+        """Return what pipelining saves, for cards that keep every tensor with its layer."""
+        stages = [self._stage(device, held).prefill for device, held in layers.items()]
+        return self._seconds(Time(prefill=pipeline_saving(stages, self.settings, self._workload.prompt)))
 
-    def _part_times(self, kind: int, device: str) -> list[float]:
-        if (kind, device) not in self._parts:
-            self._parts[kind, device] = [self._tensors(part, device) for part in self._stock.kinds[kind].parts]
-        return self._parts[kind, device]
+    def expert_cache(self, layers: Layers, ffn: FfnCounts, size: int, cpu_share: float) -> float:
+        """Return what an expert cache of this size adds, which is negative if it helps."""
+        split = {device: len(held) for device, held in layers.items()}
+        settings = replace(self.settings, moe_cache=size, moe_cpu_share=cpu_share)
+        groups = with_slots(self._job.model, cacheable(self._movable, ffn), split, settings)
+        changes = (
+            time for group in groups if group.slots for _, _, time in expert_cache_changes(self._ops, group, cpu_share)
+        )
+        return self._seconds(total_time(changes))
 
-    def chain(self, spread: Spread) -> float:
-        if spread not in self._chains:
-            kind, home, devices = spread
-            work = sum(self._part_times(kind, device)[step] for step, device in enumerate(devices))
-            self._chains[spread] = work + sum(self.hop(*pair) for pair in pairwise((home, *devices, home)))
-        return self._chains[spread]
+    def paging(self, layers: Layers, ffn: FfnCounts, paged_bytes: int) -> float:
+        """Return what it adds to read this much of the weights in RAM from disk."""
+        fixed, matrices = self._from_disk
+        in_ram = [fixed[layer] for layer in layers.get(HOST, ())]
+        for (shape, _, devices), count in ffn.items():
+            in_ram += count * [matrices[shape][step] for step, device in enumerate(devices) if device == HOST]
+        share = paged_share(paged_bytes, sum(size for size, _ in in_ram))
+        return share * sum(seconds for _, seconds in in_ram)
 
-    def offers(self, spread: Spread, target: str, *, to_free_ram: bool) -> list[Offer[Spread]]:
-        """Return the ways to move some of a chain's parts to `target` that save time, or that free RAM."""
-        key = (spread, target, to_free_ram)
-        if key not in self._offers:
-            self._offers[key] = self._find_offers(*key)
-        return self._offers[key]
+    def _seconds(self, time: Time) -> float:
+        return self._workload.seconds(time.decode, time.prefill)
 
-    def _find_offers(self, spread: Spread, target: str, to_free_ram: bool) -> list[Offer[Spread]]:
-        number, home, devices = spread
-        kind = self._stock.kinds[number]
-        steps = [at for at, device in enumerate(devices) if device == HOST or (device != target and not to_free_ram)]
-        by_size: dict[int, Offer[Spread]] = {}
-        for count in range(0 if kind.stays_in_ram else len(steps), 0, -1):
-            for chosen in combinations(steps, count):
-                outcome = (number, home, tuple(target if at in chosen else old for at, old in enumerate(devices)))
-                size = max(1, sum(kind.sizes[at] for at in chosen))
-                # When RAM is short bytes come first, and time only decides between equal sizes.
-                gain = self.chain(spread) - self.chain(outcome) + (size if to_free_ram else 0)
-                if gain > (by_size[size].gain if size in by_size else 1e-12):
-                    by_size[size] = Offer(size, gain, spread, outcome)
-        return list(by_size.values())
+    def _runs(self, layer: int) -> bool:
+        """Return False for a NextN block that does not draft."""
+        return layer in self._ops.graph.blocks or layer == len(self._job.model.layers)
+
+    def _runs_any(self, layers: range) -> bool:
+        return any(map(self._runs, layers))
+
+    def _stage(self, device: str, layers: range) -> Time:
+        """Return the time of some layers with all their tensors."""
+        times = [self._layers(device, layers)]
+        for number, shape in enumerate(self._movable.shapes):
+            times.append(total_time(self._matrix_times(number, device)).times(shape.count_in(layers)))
+        return total_time(times)
+
+    def _layers(self, device: str, layers: range) -> Time:
+        """Return the time of some layers without their movable tensors."""
+        device = self._priced_as[device]
+        if device not in self._before_layer:
+            self._before_layer[device] = self._running_sums(device)
+        start = self._before_layer[device][layers.start]
+        stop = self._before_layer[device][layers.stop]
+        return Time(stop.decode - start.decode, stop.prefill - start.prefill)
+
+    def _running_sums(self, device: str) -> list[Time]:
+        fixed = self._movable.fixed
+        weights = {layer: self._tensors(fixed[layer], device) for layer in set(self._movable.first_alike)}
+        times = [Time()]
+        for layer, alike in enumerate(self._movable.first_alike):
+            times.append(total_time([weights[alike], self._ops.layer(layer, device)]))
+        return list(accumulate(times, lambda total, time: total_time([total, time])))
+
+    def _matrix_times(self, shape: int, device: str) -> list[Time]:
+        key = (shape, self._priced_as[device])
+        if key not in self._matrices:
+            self._matrices[key] = [self._tensors(matrix, device) for matrix in self._movable.shapes[shape].matrices]
+        return self._matrices[key]
+
+    def _tensors(self, tensors: tuple[Tensor, ...], device: str) -> Time:
+        return total_time(self._ops.tensor(tensor, device) for tensor in tensors)
+
+    @cached_property
+    def _from_disk(self) -> tuple[list[tuple[int, float]], list[list[tuple[int, float]]]]:
+        """The bytes, and the seconds to read them from disk: of each layer, and of each shape's matrices."""
+
+        def size_and_seconds(tensors: tuple[Tensor, ...]) -> tuple[int, float]:
+            read = [tensor for tensor in tensors if not is_lookup(tensor)]
+            return sum(tensor.size for tensor in read), self._seconds(total_time(map(self._ops.from_disk, read)))
+
+        fixed = [size_and_seconds(tensors) for tensors in self._movable.fixed]
+        return fixed, [[size_and_seconds(matrix) for matrix in shape.matrices] for shape in self._movable.shapes]
+
+
+def cacheable(movable: MovableTensors, ffn: FfnCounts) -> list[CacheGroup]:
+    """Return the expert cache's groups: it serves the layers on cards whose experts are all in RAM."""
+    banks = {}
+    counts: Counter[tuple[str, Hashable]] = Counter()
+    for (number, home, devices), count in ffn.items():
+        shape = movable.shapes[number]
+        if shape.banks and home != HOST and set(devices) == {HOST}:
+            key = signature(shape.banks)
+            banks[key] = shape.banks
+            counts[home, key] += count
+    return [CacheGroup(home, tuple(range(count)), banks[key]) for (home, key), count in counts.items()]

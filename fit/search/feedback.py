@@ -1,23 +1,135 @@
-"""What a count teaches the next search."""
+"""The estimate, corrected by what the engine has counted so far. Nothing else learns from the engine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, replace
 
+from fit.costing import MemoryCounter, count_or_estimate
 from fit.job import Job
-from fit.launch import Settings
-from fit.memory.kv_cache import cache_by_layer
+from fit.launch import Launch
+from fit.llamacpp.draft import drafter_of
+from fit.memory.breakdown import Breakdown, Counts
+from fit.memory.budget import device_memory
+from fit.memory.estimate import expected_counts, with_doubt
+from fit.units import MIB
+
+_CACHE_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
-class Correction:
-    cache_scale: float = 1.0  # below 1 if the engine keeps less than the header suggests
-    cache_per_layer: int = 0  # what it keeps beyond that, spread evenly
-    extra: Mapping[str, int] = field(default_factory=dict)  # by device: what the search's sums missed; can be negative
+class _Sample:
+    launch: Launch
+    counted: Counts
+    expected: Counts
+    fitted: bool
 
-    def cache(self, job: Job, settings: Settings) -> list[int]:
-        """Return each slot's cache bytes."""
-        sizes = [int(size * self.cache_scale) + self.cache_per_layer for size in cache_by_layer(job.model, settings)]
-        if job.request.mtp and not job.draft:
-            drafting = cache_by_layer(job.model, settings, mtp=True)
-            sizes = [main + draft for main, draft in zip(sizes, drafting, strict=True)]
-        return [*sizes, 0]
+
+class Feedback:
+    """One model's counts. They serve every search for it, whatever the context, the options or the RAM."""
+
+    def __init__(self, counter: MemoryCounter | None) -> None:
+        self.counter = counter
+        self.cache_scale = 1.0  # the cache that the engine keeps, over what the header suggests
+        self._samples: list[_Sample] = []
+        self._padding: dict[str, int] = {}
+        self._cautious = False
+
+    def count(self, job: Job, launch: Launch, *, expected_to_fit: bool) -> Counts:
+        """Return the engine's own count, and learn from it. Without a counter, return the estimate."""
+        counted = count_or_estimate(job, launch, self.counter)
+        if self.counter is None:
+            return counted
+        short = [use for use in device_memory(job, launch, counted) if use.shortfall_bytes]
+        if expected_to_fit:
+            # Each miss takes more room than the last, so that the search ends in a fit.
+            misses = len([sample for sample in self._samples if not sample.fitted])
+            for use in short:
+                padding = misses**2 * max(MIB // 4, use.shortfall_bytes // 4)
+                self._padding[use.name] = max(padding, self._padding.get(use.name, 0))
+        expected = expected_counts(job, launch)
+        self._samples.append(_Sample(launch, counted, expected, not (short and expected_to_fit)))
+        if not launch.settings.moe_cache:
+            self.cache_scale = _cache_scale(counted, expected)
+        return counted
+
+    def cautious(self) -> "Feedback":
+        """Return one that leaves room for being wrong, for answers that the engine will not check."""
+        other = copy(self)
+        other._cautious = True
+        return other
+
+    def expected(self, job: Job, launch: Launch) -> Counts:
+        """Return what the engine is expected to count."""
+        counts = expected_counts(job, launch)
+        if self.counter is None:
+            return with_doubt(job, launch, counts)
+        if self._samples:
+            counts = self._corrected(launch, counts)
+        if self._cautious:
+            return replace(with_doubt(job, launch, counts), unsure=False)
+        return counts
+
+    def _corrected(self, launch: Launch, counts: Counts) -> Counts:
+        sample = max(reversed(self._samples), key=lambda sample: _likeness(sample.launch, launch))
+        if sample.launch == launch:
+            return sample.counted
+        ubatches = launch.settings.ubatch_tokens / sample.launch.settings.ubatch_tokens
+        main = {}
+        for name, row in counts.main.items():
+            row = self._corrected_row(row, sample.counted.main.get(name), sample.expected.main.get(name))
+            main[name] = replace(row, compute=row.compute + self._padding.get(name, 0))
+        return Counts(
+            main=main,
+            draft=_corrected_companion(counts.draft, sample.counted.draft, sample.expected.draft),
+            projector=_corrected_companion(counts.projector, sample.counted.projector, sample.expected.projector),
+            fusion={name: int(size * ubatches) for name, size in sample.counted.fusion.items()},
+        )
+
+    def _corrected_row(self, row: Breakdown, counted: Breakdown | None, expected: Breakdown | None) -> Breakdown:
+        if counted is None or expected is None:
+            return replace(row, cache=int(row.cache * self.cache_scale))
+        return _in_proportion(row, counted, expected)
+
+
+def _cache_scale(counted: Counts, expected: Counts) -> float:
+    kept = sum(row.cache for row in counted.main.values())
+    suggested = sum(row.cache for row in expected.main.values())
+    if not suggested or abs(kept - suggested) <= _CACHE_TOLERANCE * suggested:
+        return 1.0
+    return kept / suggested
+
+
+def _likeness(sample: Launch, launch: Launch) -> tuple[bool, ...]:
+    """Return a key that is larger the more a count of `sample` says about `launch`."""
+    return (
+        sample == launch,
+        sample.settings.split_mode == launch.settings.split_mode,
+        drafter_of(sample.settings) == drafter_of(launch.settings),
+        sample.placement.devices == launch.placement.devices,
+        sample.pipelined == launch.pipelined,
+        sample.settings.ubatch == launch.settings.ubatch,
+    )
+
+
+def _corrected_companion(
+    rows: Mapping[str, Breakdown], counted: Mapping[str, Breakdown], expected: Mapping[str, Breakdown]
+) -> Mapping[str, Breakdown]:
+    corrected = dict(rows)
+    for name in rows.keys() & expected.keys():
+        corrected[name] = _in_proportion(rows[name], counted.get(name, Breakdown()), expected[name])
+    return corrected
+
+
+def _in_proportion(row: Breakdown, counted: Breakdown, expected: Breakdown) -> Breakdown:
+    """Return an estimated row, changed as the engine's count differed from the estimate of a like launch."""
+    return Breakdown(
+        weights=max(0, row.weights + counted.weights - expected.weights),
+        cache=_scaled(row.cache, counted.cache, expected.cache),
+        compute=_scaled(row.compute, counted.compute, expected.compute),
+    )
+
+
+def _scaled(size: int, counted: int, expected: int) -> int:
+    if not expected:
+        return size + counted
+    return size * counted // expected

@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 Source = TypeVar("Source", bound=Hashable)
 
-_GIVE_BACK = 3  # how many of a better offer are tried without, to make room for a tighter fit
+_COUNTS_TRIED = 3  # of each offer: the most that fit, and some fewer, which may leave room for a tighter end
 _TRIES = 60
 
 
@@ -27,26 +27,30 @@ def pack(offers: Sequence[Offer[Source]], supply: Mapping[Source, int], room: in
     ranked = sorted(offers, key=lambda offer: (offer.size / offer.gain, -offer.size))
     left = dict(supply)
     taken: list[tuple[Offer[Source], int]] = []
-    best, best_gain, tries = list(taken), 0.0, _TRIES + len(ranked)
+    best: list[tuple[Offer[Source], int]] = []
+    best_gain = 0.0
+    tries = _TRIES + len(ranked)
 
     def descend(start: int, room: int, gain: float) -> None:
         nonlocal best, best_gain, tries
         tries -= 1
         if gain > best_gain:
-            best, best_gain = list(taken), gain
+            best = list(taken)
+            best_gain = gain
         for index in range(start, len(ranked)):
-            size, each, source, _ = offer = ranked[index]
-            if size > room or not left[source]:
+            offer = ranked[index]
+            if offer.size > room or not left[offer.source]:
                 continue
-            if tries <= 0 or gain + room * each / size <= best_gain:
+            most_gain = gain + room * offer.gain / offer.size
+            if tries <= 0 or most_gain <= best_gain:
                 return
-            most = min(left[source], room // size)
-            for count in range(most, max(0, most - _GIVE_BACK), -1):
-                left[source] -= count
+            most = min(left[offer.source], room // offer.size)
+            for count in range(most, max(0, most - _COUNTS_TRIED), -1):
+                left[offer.source] -= count
                 taken.append((offer, count))
-                descend(index + 1, room - count * size, gain + count * each)
+                descend(index + 1, room - count * offer.size, gain + count * offer.gain)
                 taken.pop()
-                left[source] += count
+                left[offer.source] += count
 
     descend(0, room, 0.0)
     return best

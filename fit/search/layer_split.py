@@ -1,4 +1,4 @@
-"""How many slots each device holds: a few sensible starts, then small moves while they help."""
+"""How many layers each device holds: a few sensible starts, then small moves while they help."""
 
 import math
 from collections import Counter
@@ -6,69 +6,52 @@ from collections.abc import Mapping
 from itertools import combinations_with_replacement, permutations
 
 from fit.hardware.rig import HOST
-from fit.search.layout import Board, Layout, Shares
+from fit.search.builder import LayoutBuilder
+from fit.search.layout import LayerSplit, Layout
 
 _ALL_PAIRS_UP_TO = 5  # devices
 _ALL_SPLITS_UP_TO = 40
-_CARD_COUNTS = (1, 2, 3, 4, 5, 6, 8, 11, 15)  # how many cards a start deals the slots to; a climb finds those between
+_CARD_COUNTS = (1, 2, 3, 4, 5, 6, 8, 11, 15)  # how many cards share the layers at a start; a climb finds those between
+_EFFORT_TO_FIT = 5  # times the usual effort, while a layout does not fit but could
+_ROUNDING = 1 - 1e-9
 
 
-def starts(board: Board) -> list[Shares]:
-    slots = len(board.slot_bytes) - 1
-    if math.comb(slots + len(board.order), slots) <= _ALL_SPLITS_UP_TO:
-        return [_in_order(board, Counter(split)) for split in combinations_with_replacement(board.devices, slots)]
-    found: list[Mapping[str, int]] = [{HOST: slots}]
-    fastest = board.fastest_first[0]
-    lean = _poured(board, board.slot_bytes[-1] / slots)
-    whole = _poured(board, (board.slot_bytes[-1] + board.stock.movable_bytes) / slots)
-    found += [lean, whole, whole | {HOST: 0, fastest: whole[fastest] + whole[HOST]}]
-    for count in sorted({min(count, len(board.order)) for count in _CARD_COUNTS}):
-        cards = board.fastest_first[:count]
-        found.append(_divided(slots, {name: board.capacity(name) for name in cards}))
-        if not whole[HOST]:  # a pipeline wants every card to take equally long
-            found.append(_divided(slots, {name: 1 / board.prices.whole_model(name) for name in cards}))
-    return list(dict.fromkeys(_in_order(board, shares) for shares in found))
+def starts(builder: LayoutBuilder) -> list[LayerSplit]:
+    """Return splits to climb from."""
+    count = len(builder.movable.all_layers)
+    holders = _holders(builder)
+    if math.comb(count + len(holders) - 1, count) <= _ALL_SPLITS_UP_TO:
+        return [_in_order(builder, Counter(split)) for split in combinations_with_replacement(holders, count)]
+
+    capacities = {name: builder.capacity(name) for name in builder.fastest_first}
+    fastest = builder.fastest_first[0]
+    without_ffn = _filled(capacities, count, builder.layer_bytes)
+    with_ffn = _filled(capacities, count, builder.layer_bytes + builder.movable.ffn_bytes)
+    rest_on_fastest = with_ffn | {HOST: 0, fastest: with_ffn[fastest] + with_ffn[HOST]}
+    found: list[Mapping[str, int]] = [rest_on_fastest]
+    if HOST in holders:
+        found += [{HOST: count}, without_ffn, with_ffn]
+    for used in sorted({min(used, len(capacities)) for used in _CARD_COUNTS}):
+        cards = builder.fastest_first[:used]
+        found.append(_divided(count, {name: max(1, capacities[name]) for name in cards}))
+        if builder.options.pipelined:  # a pipeline wants every card to take equally long
+            found.append(_divided(count, {name: 1 / builder.costs.whole_model(name) for name in cards}))
+    return list(dict.fromkeys(_in_order(builder, split) for split in found))
 
 
-def _in_order(board: Board, shares: Mapping[str, int]) -> Shares:
-    return tuple(shares.get(name, 0) for name in board.devices)
-
-
-def _poured(board: Board, slot_bytes: float) -> dict[str, int]:
-    """Fill the fastest card with slots of this size, then the next, and leave the rest to the host."""
-    left, shares = len(board.slot_bytes) - 1, {}
-    for name in board.fastest_first:
-        shares[name] = min(left, int(board.capacity(name) / max(1.0, slot_bytes)))
-        left -= shares[name]
-    return shares | {HOST: left}
-
-
-def _divided(slots: int, weights: Mapping[str, float]) -> dict[str, int]:
-    total, running, given, shares = sum(weights.values()), 0.0, 0, {}
-    if not total:
-        return {HOST: slots}
-    for name, weight in weights.items():
-        running += weight
-        shares[name] = round(slots * running / total) - given
-        given += shares[name]
-    return shares
-
-
-def climb(board: Board, layout: Layout, effort: int) -> Layout:
-    """Hand slots from one device to another while that helps, in steps that shrink to one."""
-    limit = board.effort + effort
-    step = max(1, max(layout.shares) // 4)
+def climb(builder: LayoutBuilder, layout: Layout, effort: int, step: int | None = None) -> Layout:
+    """Return the layout after layers were handed from one device to another while that helped, in shrinking steps."""
+    begun = builder.effort
+    step = step or max(1, max(layout.split) // 4)
     while step:
         before = layout
-        for giver, taker in _pairs(board):
-            while layout.shares[giver] >= step:
-                if (board.effort > limit and not layout.overflow) or board.effort > limit + 4 * effort:
+        for giver, taker in _pairs(builder):
+            while layout.split[giver] >= step:
+                nearly_fits = layout.could_fit and not layout.score.fits
+                if builder.effort - begun > (_EFFORT_TO_FIT * effort if nearly_fits else effort):
                     return layout
-                shares = list(layout.shares)
-                shares[giver] -= step
-                shares[taker] += step
-                moved = board.lay_out(tuple(shares))
-                if moved.score >= (layout.overflow, layout.seconds * (1 - 1e-9)):
+                moved = builder.lay_out(_handed(layout.split, giver, taker, step))
+                if moved.score >= layout.score.times(_ROUNDING):
                     break
                 layout = moved
         if layout is before:
@@ -76,9 +59,46 @@ def climb(board: Board, layout: Layout, effort: int) -> Layout:
     return layout
 
 
-def _pairs(board: Board) -> list[tuple[int, int]]:
-    pairs = list(permutations(range(len(board.devices)), 2))
-    if len(board.devices) <= _ALL_PAIRS_UP_TO:
+def _holders(builder: LayoutBuilder) -> tuple[str, ...]:
+    return builder.options.order if builder.options.pipelined else builder.devices
+
+
+def _in_order(builder: LayoutBuilder, split: Mapping[str, int]) -> LayerSplit:
+    return tuple(split.get(name, 0) for name in builder.devices)
+
+
+def _filled(capacities: Mapping[str, int], count: int, total_bytes: int) -> dict[str, int]:
+    """Return the split that fills one card after another with average layers, and leaves the rest to the host."""
+    split = {}
+    left = count
+    for name, capacity in capacities.items():
+        split[name] = min(left, capacity * count // max(1, total_bytes))
+        left -= split[name]
+    return split | {HOST: left}
+
+
+def _divided(count: int, weights: Mapping[str, float]) -> dict[str, int]:
+    """Return the split in these proportions."""
+    total = sum(weights.values())
+    running = 0.0
+    split: dict[str, int] = {}
+    for name, weight in weights.items():
+        running += weight
+        split[name] = round(count * running / total) - sum(split.values())
+    return split
+
+
+def _handed(split: LayerSplit, giver: int, taker: int, layers: int) -> LayerSplit:
+    changed = list(split)
+    changed[giver] -= layers
+    changed[taker] += layers
+    return tuple(changed)
+
+
+def _pairs(builder: LayoutBuilder) -> list[tuple[int, int]]:
+    """Return the places of a giver and a taker. Among many cards: neighbours, the host and the fastest."""
+    pairs = list(permutations(map(builder.devices.index, _holders(builder)), 2))
+    if len(builder.devices) <= _ALL_PAIRS_UP_TO or builder.options.pipelined:
         return pairs
-    hubs = {0, board.devices.index(board.fastest_first[0])}
-    return [pair for pair in pairs if abs(pair[0] - pair[1]) == 1 or not hubs.isdisjoint(pair)]
+    hubs = {builder.devices.index(HOST), builder.devices.index(builder.fastest_first[0])}
+    return [(giver, taker) for giver, taker in pairs if abs(giver - taker) == 1 or giver in hubs or taker in hubs]

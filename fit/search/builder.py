@@ -1,0 +1,229 @@
+"""From a split of the layers to a whole layout: where every other tensor goes, and how it scores."""
+
+from collections import Counter
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+
+from fit.hardware.rig import HOST, Family
+from fit.job import Job
+from fit.llamacpp.draft import drafts_mtp
+from fit.memory.kv_cache import cache_by_layer
+from fit.memory.lazy_tables import lazy_bytes
+from fit.memory.roles import DeviceRoles
+from fit.search.costs import FfnCounts, Layers, SearchCosts, cacheable
+from fit.search.holdings import RoleFinder
+from fit.search.layout import LayerSplit, Layout, Options, Score
+from fit.search.movable import FfnPlacement, MovableTensors
+from fit.search.overheads import Overheads
+from fit.search.packing import Packer
+from fit.units import MIB
+
+
+class LayoutBuilder:
+    """Builds the layouts of one set of options."""
+
+    def __init__(
+        self,
+        job: Job,
+        options: Options,
+        movable: MovableTensors,
+        costs: SearchCosts,
+        overheads: Overheads,
+        cache_scale: float,
+    ) -> None:
+        rig = job.rig
+        self.options = options
+        self.movable = movable
+        self.costs = costs
+        self.overheads = overheads
+        self.devices = (HOST, *options.order)
+        self.fastest_first = sorted(
+            options.order, key=lambda name: (costs.whole_model(name), -rig.gpu(name).free_bytes)
+        )
+        self._free = {HOST: rig.host.ram_bytes} | {name: rig.gpu(name).free_bytes for name in options.order}
+        self._sharing_ram = [name for name in options.order if rig.gpu(name).shares_ram]
+        self._input_bytes = movable.input_bytes - lazy_bytes(job)
+        self._before_layer = (0, *accumulate(_layer_bytes(job, options, movable, cache_scale)))
+        self._roles = RoleFinder(job, options, movable)
+        self._packer = Packer(movable, costs)
+        self._paging = job.request.allow_disk
+        self._packed = [name for name in self.fastest_first if not (self._paging and _cannot_page(job, name))]
+        self._builds = 0
+        self._layouts: dict[LayerSplit, Layout] = {}
+
+    @property
+    def effort(self) -> int:
+        return self._builds * len(self.devices) + self._packer.effort
+
+    @property
+    def layer_bytes(self) -> int:
+        """The size of all layers with their caches, without the tensors that can move."""
+        return self._before_layer[-1]
+
+    def capacity(self, card: str) -> int:
+        """Return roughly what a card that runs blocks has for weights and cache."""
+        roles = self._roles.typical({card: self.movable.all_layers}, uploads=False)[card]
+        return max(0, self._free[card] - self.overheads.need(card, roles))
+
+    def forget(self) -> None:
+        """Drop the layouts that were built on other overheads."""
+        self._layouts.clear()
+
+    def lay_out(self, split: LayerSplit) -> Layout:
+        if split not in self._layouts:
+            self._layouts[split] = self._best_packing(split, whole_groups=False)
+        return self._layouts[split]
+
+    def without_split_ffn(self, layout: Layout) -> Layout:
+        """Return the better of this layout and one in which cards first keep whole groups.
+
+        A card is filled before the next is looked at, so a group that it cuts may cost more splits than it saves.
+        """
+        if len(self.options.order) < 2:
+            return layout
+        return min(layout, self._best_packing(layout.split, whole_groups=True), key=lambda one: one.score)
+
+    def _best_packing(self, split: LayerSplit, *, whole_groups: bool) -> Layout:
+        """A device's overhead depends on what it holds, and that on its overhead. So a few are tried."""
+        bounds = pairwise((0, *accumulate(split)))
+        layers = {name: range(*bound) for name, bound in zip(self.devices, bounds, strict=True) if bound[1] > bound[0]}
+        if self.options.pipelined:
+            return self._scored(split, layers, self._packer.at_home(layers), 0)
+        layouts = []
+        tried = []
+        for uploads in (False, True) if self._cards_may_hold_all(layers) else (True,):
+            roles = self._roles.typical(layers, uploads=uploads)
+            for _ in range(2):
+                room = self._room_for_ffn(layers, roles)
+                if room in tried:
+                    break
+                tried.append(room)
+                layout = self._packed_layout(split, layers, room, whole_groups)
+                layouts.append(layout)
+                roles = {**roles, **layout.roles}
+                if layout.score.fits and not self._has_room_to_gain(layout, room, roles, layers):
+                    break
+            if layout.score.fits and not any(role.uploaded_weights for role in layout.roles.values()):
+                break
+        return min(layouts, key=lambda one: one.score)
+
+    def _has_room_to_gain(
+        self, layout: Layout, room: Mapping[str, int], roles: Mapping[str, DeviceRoles], layers: Layers
+    ) -> bool:
+        """Return whether a card has more room than it was packed for, and enough for one more matrix."""
+        truly = self._room_for_ffn(layers, roles)
+        cards = (name for name in layout.room if name != HOST and truly[name] > room[name])
+        return any(layout.room[name] >= self._packer.smallest_matrix for name in cards)
+
+    def _cards_may_hold_all(self, layers: Layers) -> bool:
+        on_host = self._bytes_of(layers.get(HOST, range(0)))
+        on_cards = self.layer_bytes - on_host + self.movable.ffn_bytes
+        return on_cards - self._packer.largest_group <= sum(self._free[name] for name in self.options.order)
+
+    def _bytes_of(self, layers: range) -> int:
+        return self._before_layer[layers.stop] - self._before_layer[layers.start]
+
+    def _room_for_ffn(self, layers: Layers, roles: Mapping[str, DeviceRoles]) -> dict[str, int]:
+        room = {name: self._free[name] - self.overheads.need(name, roles[name]) for name in self.devices}
+        room[HOST] -= self._input_bytes
+        for name, held in layers.items():
+            room[name] -= self._bytes_of(held)
+        return room
+
+    def _packed_layout(self, split: LayerSplit, layers: Layers, room: dict[str, int], whole_groups: bool) -> Layout:
+        """The expert cache is split among the cards that turn out to have a layer for it to serve."""
+        serving = [name for name in layers if name != HOST]
+        for _ in range(2):
+            size = self._cache_size(layers, room, serving)
+            shares = _cache_by_card(size, layers, serving)
+            ffn = self._packer.assign_tensors(
+                layers,
+                {name: left - shares.get(name, 0) for name, left in room.items()},
+                self._packed,
+                freeing_ram=[name for name in self._packed if name not in self._sharing_ram],
+                whole_groups=whole_groups,
+            )
+            served = self._served(ffn) if size else serving
+            if not served or set(served) == set(serving):
+                break
+            serving = served
+        return self._scored(split, layers, ffn, size)
+
+    def _served(self, ffn: FfnCounts) -> list[str]:
+        return list(dict.fromkeys(group.device for group in cacheable(self.movable, ffn)))
+
+    def _cache_size(self, layers: Layers, room: Mapping[str, int], serving: list[str]) -> int:
+        """Return the user's size, or else the options' share of the largest that the cards and RAM have room for."""
+        if not self.options.cache_share:
+            return self.options.settings.moe_cache
+        total_layers = sum(len(layers[name]) for name in serving)
+        largest = min((room[name] * total_layers // len(layers[name]) for name in serving), default=0)
+        if not self._paging:  # the experts that it pushes out must fit somewhere
+            unpackable = len(self.options.order) * self._packer.smallest_matrix
+            largest = min(largest, sum(room.values()) - self.movable.ffn_bytes - unpackable)
+        return max(0, int(largest * self.options.cache_share)) // MIB * MIB
+
+    def _scored(self, split: LayerSplit, layers: Layers, ffn: Counter[FfnPlacement], moe_cache: int) -> Layout:
+        self._builds += 1
+        roles = self._roles.exact(layers, ffn)
+        held = self._held(layers, ffn, roles)
+        seconds = self.costs.seconds(layers, ffn)
+        idle_cache = 0
+        if moe_cache:
+            groups = cacheable(self.movable, ffn)
+            held.update(_cache_by_card(moe_cache, layers, self._served(ffn)))
+            seconds += self.costs.expert_cache(layers, ffn, moe_cache, self.options.settings.moe_cpu_share)
+            if HOST in layers:
+                idle_cache = max(0, moe_cache - sum(group.host_bytes for group in groups))
+        if self.options.pipelined and len(layers) > 1:
+            seconds -= self.costs.pipelining(layers)
+
+        room = {name: self._free[name] - held[name] - self.overheads.need(name, roles[name]) for name in roles}
+        room[HOST] -= sum(self._free[name] - room[name] for name in self._sharing_ram if name in room)
+        ram_shortfall = max(0, -room[HOST])
+        if self._paging:
+            paged = min(ram_shortfall, self._weights_in_ram(layers, ffn))
+            ram_shortfall -= paged
+            seconds += self.costs.paging(layers, ffn, paged)
+        card_shortfall = sum(max(0, -left) for name, left in room.items() if name != HOST)
+        score = Score(idle_cache, card_shortfall, ram_shortfall, seconds)
+        return Layout(score, split, ffn, moe_cache, roles, held, room)
+
+    def _held(self, layers: Layers, ffn: FfnCounts, roles: Mapping[str, DeviceRoles]) -> Counter[str]:
+        held = Counter({name: self._bytes_of(layers.get(name, range(0))) for name in roles})
+        held[HOST] += self._input_bytes
+        for (shape, _, devices), count in ffn.items():
+            for size, device in zip(self.movable.shapes[shape].sizes, devices, strict=True):
+                held[device] += size * count
+        return held
+
+    def _weights_in_ram(self, layers: Layers, ffn: FfnCounts) -> int:
+        on_host = layers.get(HOST, range(0))
+        caches = self._bytes_of(on_host) - sum(self.movable.fixed_bytes[layer] for layer in on_host)
+        return self._held(layers, ffn, {HOST: DeviceRoles()})[HOST] - caches
+
+
+def _layer_bytes(job: Job, options: Options, movable: MovableTensors, cache_scale: float) -> list[int]:
+    """Return each layer's fixed tensors and cache."""
+    sizes = list(movable.fixed_bytes)
+    for layer, size in enumerate(cache_by_layer(job.model, options.settings)):
+        sizes[layer] += int(size * cache_scale)
+    if drafts_mtp(options.settings) and job.draft is None:
+        for layer, size in enumerate(cache_by_layer(job.model, options.settings, mtp=True)):
+            sizes[layer] += size
+    return sizes
+
+
+def _cache_by_card(size: int, layers: Layers, serving: list[str]) -> dict[str, int]:
+    """Return each card's part of the expert cache, which the engine splits by `-ts`."""
+    total_layers = sum(len(layers[name]) for name in serving)
+    return {name: size * len(layers[name]) // total_layers for name in serving}
+
+
+def _cannot_page(job: Job, card: str) -> bool:
+    """Return whether what this card holds takes RAM that cannot be paged, so that it should hold only its layers.
+
+    Metal is left out: it keeps a mapped file whole, from its first tensor there to its last (llama-model.cpp).
+    """
+    gpu = job.rig.gpu(card)
+    return gpu.shares_ram and gpu.card.family is not Family.APPLE

@@ -1,0 +1,241 @@
+"""The search with `--split-mode layer`: the order of the cards, the layers on each, and single tensors."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from fit.experts.cache import smallest_cache
+from fit.hardware.rig import HOST
+from fit.job import Job
+from fit.launch import Launch, Settings
+from fit.levers.offload import with_offload_min_batch
+from fit.llamacpp.draft import drafts_mtp
+from fit.plan import Way
+from fit.search.builder import LayoutBuilder
+from fit.search.candidate import USUAL_UBATCH, Candidate, beats, judge, reluctance
+from fit.search.choices import leanest, nearby_settings, with_ubatch
+from fit.search.costs import SearchCosts, cacheable
+from fit.search.descent import Descent
+from fit.search.feedback import Feedback
+from fit.search.launches import launch_of, with_load_mode, with_threads
+from fit.search.layer_split import climb, starts
+from fit.search.layout import Layout, Options, Score
+from fit.search.movable import MovableTensors, movable_tensors
+from fit.search.orders import card_orders
+from fit.search.overheads import Overheads
+from fit.speed.shared_work import CPU_SHARES
+from fit.speed.workload import workload_for
+from fit.units import MIB, round_up
+
+_CLIMB_EFFORT = 3000  # in the units of LayoutBuilder.effort: about 20 ms
+_NEARBY_EFFORT = 600
+_STARTS_CLIMBED = 3
+_ROUNDS = 12
+_CACHE_SHARES = (1.0, 0.75, 0.5, 0.25)
+_STREAM_SLACK = 1.5  # making room for the smallest cache sends more layers' experts to RAM
+
+
+class LayerSearch(Descent):
+    def __init__(self, job: Job, settings: Settings, feedback: Feedback) -> None:
+        super().__init__()
+        self._job = job
+        self._settings = settings
+        self._feedback = feedback
+        self._workload = workload_for(job.request.goal, settings.n_ctx_seq)
+        self._compute_shares: dict[str, float] = {}
+        self._overheads: dict[tuple[Settings, bool], Overheads] = {}
+        self._costs: dict[tuple[Settings, str | None], SearchCosts] = {}
+        self._builders: dict[Options, LayoutBuilder] = {}
+        self._layouts: dict[Options, Layout] = {}
+
+    def first_options(self) -> Iterator[Options]:
+        yield from self._in_every_order(self._settings)
+
+    def leanest_options(self) -> Iterator[Options]:
+        settings = leanest(self._job, self._settings)
+        yield from (options for options in self._in_every_order(settings) if not options.pipelined)
+
+    def nearby_options(self, best: Candidate) -> Iterator[Options]:
+        options = best.options
+        for settings in nearby_settings(self._job, options.settings):
+            yield options.with_settings(settings)
+            if options.pipelined and settings.draft_tokens != options.settings.draft_tokens:
+                yield replace(options, settings=settings, pipelined=False)
+        for other in self._in_every_order(options.settings):
+            yield other if other.pipelined or not other.order else replace(other, cache_share=options.cache_share)
+        yield from self._pipelined_or_not(options)
+        yield from self._with_other_caches(options)
+
+    def hope(self, options: Options, best: Candidate | None) -> Score:
+        builder = self._builder(options)
+        known = self._layouts.get(options)
+        like = self._layouts.get(best.options) if best and best.options.order == options.order else None
+        if known:
+            layout = climb(builder, builder.lay_out(known.split), _NEARBY_EFFORT, step=1)
+        elif like and best and best.options.pipelined == options.pipelined:
+            splits = [like.split] if options.cache_share else [like.split, *starts(builder)]
+            layout = climb(builder, min(map(builder.lay_out, splits), key=_score), _NEARBY_EFFORT)
+        else:
+            layouts = sorted(map(builder.lay_out, starts(builder)), key=_score)
+            climbed = [climb(builder, start, _CLIMB_EFFORT) for start in layouts[:_STARTS_CLIMBED]]
+            layout = min(climbed, key=_score)
+        self._layouts[options] = layout
+        return _reluctant(options, layout)
+
+    def settle(self, options: Options, best: Candidate | None) -> Candidate | None:
+        builder = self._builder(options)
+        judged: dict[Launch, tuple[Candidate, Layout]] = {}
+        builder.forget()
+        layout = climb(builder, builder.lay_out(self._layouts[options].split), _CLIMB_EFFORT, step=1)
+        for _ in range(_ROUNDS):
+            layout = builder.without_split_ffn(layout)
+            launch = self._launch(options, layout)
+            if launch in judged or not beats(_reluctant(options, layout), best):
+                break
+            counts = self._feedback.expected(self._job, launch)
+            found = judge(self._job, options, launch, counts, layout.score.idle_cache)
+            judged[launch] = found, layout
+            if beats(found.score, best):
+                best = found
+            if not (layout.score.fits or found.score.fits) and len(judged) > 1:
+                break
+            builder.overheads.learn(layout, found.devices)
+            layout = self._after_learning(builder, layout)
+        if not judged:
+            return None
+        found, self._layouts[options] = min(judged.values(), key=lambda pair: pair[0].score)
+        return found
+
+    def forget(self) -> None:
+        self._builders.clear()
+        for overheads in self._overheads.values():
+            overheads.forget()
+
+    def expert_ways(self, chosen: Options) -> dict[Way, tuple[Launch, bool]]:
+        """Return a launch for each way to run the experts in RAM, and whether the search expects it to fit."""
+        plain = replace(chosen, settings=replace(chosen.settings, moe_cache=0, moe_cpu_share=0.0), cache_share=0.0)
+        ways: dict[Way, list[Options]] = {"cpu": [plain]}
+        if not self._job.engine.has_expert_cache or not self._has_cacheable_layers(self._laid_out(plain), plain):
+            return {}
+        on_cpu = self._launch(plain, self._laid_out(plain))
+        least = smallest_cache(self._job.model, on_cpu.placement, on_cpu.settings)
+        streaming = replace(plain.settings, moe_cache=round_up(int(_STREAM_SLACK * least), MIB))
+        ways["stream"] = [plain.with_settings(streaming)]
+        ways["cache"] = [chosen] if chosen != plain else list(self._with_other_caches(plain))
+        found = {}
+        for way, choices in ways.items():
+            usable = [options for options in choices if way == "cpu" or self._laid_out(options).moe_cache]
+            if usable:
+                options = min(usable, key=lambda options: self._layouts[options].score)
+                found[way] = self._launch(options, self._layouts[options]), self._layouts[options].score.fits
+        return found
+
+    def _laid_out(self, options: Options) -> Layout:
+        if options not in self._layouts:
+            self.hope(options, self._best)
+        return self._layouts[options]
+
+    def _after_learning(self, builder: LayoutBuilder, layout: Layout) -> Layout:
+        """Return the best layout by the corrected overheads. A large loss may mean that another start is better."""
+        builder.forget()
+        nearby = climb(builder, builder.lay_out(layout.split), _CLIMB_EFFORT, step=1)
+        if nearby.score <= layout.score.times(1.02):
+            return nearby
+        fresh = climb(builder, min(map(builder.lay_out, starts(builder)), key=_score), _CLIMB_EFFORT)
+        return min(nearby, fresh, key=_score)
+
+    def _in_every_order(self, settings: Settings) -> Iterator[Options]:
+        for order in self._orders:
+            if self._may_pipeline(order):
+                yield Options(settings, order, pipelined=True)
+            yield Options(settings, order)
+        if not settings.moe_cache:
+            yield Options(settings, ())
+
+    def _pipelined_or_not(self, options: Options) -> Iterator[Options]:
+        """Yield the other of the two. A pipeline needs more room, and gains most from many small ubatches."""
+        if not self._may_pipeline(options.order) or options.cache_share:
+            return
+        other = replace(options, pipelined=not options.pipelined)
+        yield other.with_settings(leanest(self._job, options.settings))
+        if other.pipelined and not self._job.request.ubatch and not options.settings.embeddings:
+            yield other.with_settings(with_ubatch(options.settings, USUAL_UBATCH))
+            yield other.with_settings(with_ubatch(options.settings, USUAL_UBATCH // 2))
+
+    def _with_other_caches(self, options: Options) -> Iterator[Options]:
+        job = self._job
+        if job.request.moe_cache:
+            yield from (options.with_settings(replace(options.settings, moe_cpu_share=share)) for share in CPU_SHARES)
+            return
+        if job.request.moe_cache == 0 or not job.engine.has_expert_cache or options.pipelined:
+            return
+        if any(job.rig.gpu(name).shares_ram for name in options.order):  # the cache would be a copy in the same RAM
+            return
+        if options.cache_share:
+            yield replace(options, settings=replace(options.settings, moe_cpu_share=0.0), cache_share=0.0)
+        elif not self._has_cacheable_layers(self._layouts[options], options):
+            return
+        # A measured hit rate would be credited to any size, so then only the largest is tried.
+        for cache_share in _CACHE_SHARES if job.request.moe_hit_rate is None else _CACHE_SHARES[:1]:
+            for cpu_share in CPU_SHARES:
+                settings = replace(options.settings, moe_cpu_share=cpu_share)
+                yield replace(options, settings=settings, cache_share=cache_share)
+
+    def _has_cacheable_layers(self, layout: Layout, options: Options) -> bool:
+        return bool(cacheable(self._movable(options.settings), layout.ffn))
+
+    def _may_pipeline(self, order: tuple[str, ...]) -> bool:
+        movable = self._movable(self._settings)
+        if len(order) < 2 or self._settings.moe_cache or any(shape.stays_in_ram for shape in movable.shapes):
+            return False
+        return sum(movable.fixed_bytes) + movable.ffn_bytes < sum(self._job.rig.gpu(name).free_bytes for name in order)
+
+    @cached_property
+    def _orders(self) -> list[tuple[str, ...]]:
+        every_card = tuple(gpu.name for gpu in self._job.rig.gpus)
+        return card_orders(self._job.rig, self._costs_of(Options(self._settings, every_card)))
+
+    def _movable(self, settings: Settings) -> MovableTensors:
+        return movable_tensors(self._job.model, mtp=drafts_mtp(settings), cpu_moe=self._job.request.cpu_moe or 0)
+
+    def _builder(self, options: Options) -> LayoutBuilder:
+        if options not in self._builders:
+            key = (replace(options.settings, moe_cpu_share=0.0), bool(options.cache_share))
+            if key not in self._overheads:
+                self._overheads[key] = Overheads(self._job, options.settings, self._compute_shares)
+            self._builders[options] = LayoutBuilder(
+                self._job,
+                options,
+                self._movable(options.settings),
+                self._costs_of(options),
+                self._overheads[key],
+                self._feedback.cache_scale,
+            )
+        return self._builders[options]
+
+    def _costs_of(self, options: Options) -> SearchCosts:
+        """Return the costs for the settings that a launch with weights in RAM would get."""
+        job, order = self._job, options.order
+        prefill_gpu = job.rig.prefill_gpu(order)
+        key = (replace(options.settings, moe_cache=0, moe_cpu_share=0.0), prefill_gpu)
+        if key not in self._costs:
+            in_ram = max(0, job.model.size - sum(job.rig.gpu(name).free_bytes for name in order))
+            settings = with_load_mode(job, with_threads(job, key[0], order, in_ram), copies=True)
+            settings = with_offload_min_batch(job, settings, order)
+            self._costs[key] = SearchCosts(job, settings, self._movable(settings), self._workload, prefill_gpu)
+        return self._costs[key]
+
+    def _launch(self, options: Options, layout: Layout) -> Launch:
+        min_batch = self._costs_of(options).settings.op_offload_min_batch
+        return launch_of(self._job, options, self._movable(options.settings), layout, min_batch)
+
+
+def _score(layout: Layout) -> Score:
+    return layout.score
+
+
+def _reluctant(options: Options, layout: Layout) -> Score:
+    """Return the layout's score as `judge` would give it."""
+    settings = replace(options.settings, moe_cache=layout.moe_cache)
+    cards = len(layout.roles.keys() - {HOST})
+    return layout.score.times(reluctance(settings, cards, pipelined=options.pipelined))

@@ -1,0 +1,47 @@
+"""The requests that no plan can meet, each refused with its cause."""
+
+from fit.job import Job
+from fit.launch import Settings
+from fit.levers.tensor_split import why_no_tensor_split
+from fit.llamacpp.flash_attention import cache_type_problem
+from gguf_tools.errors import InputError
+
+_MOST_SEQUENCES = 256  # LLAMA_MAX_SEQ
+_MOST_TOKENS = 2**30  # the engine counts them in 32 bits
+_MOST_THREADS = 512  # GGML_MAX_N_THREADS
+
+
+def require_valid_request(job: Job) -> None:
+    request, model = job.request, job.model
+    _require_between("--parallel", request.parallel, 1, _MOST_SEQUENCES)
+    if isinstance(request.context, int):
+        _require_between("--ctx", request.context, 1, _MOST_TOKENS // request.parallel)
+    _require_between("--ubatch", request.ubatch, request.parallel, 2**16)
+    _require_between("--threads", request.threads, 1, _MOST_THREADS)
+    _require_between("--moe-hit-rate", request.moe_hit_rate, 0, 1)
+    _require_between("--n-cpu-moe", request.cpu_moe, 0, 2**60)
+    _require_between("--margin", request.margin, 0, 2**60)
+    _require_between("--cache-ram", request.cache_ram, 0, 2**60)
+    _require_between("--moe-cache", request.moe_cache, 0, 2**50)
+    if request.moe_cache and not (model.expert_count and job.rig.gpus and job.engine.has_expert_cache):
+        raise InputError(
+            "--moe-cache needs a model with experts, a GPU, and an engine that has the cache. Leave it out."
+        )
+    if request.mtp and not any(layer.nextn for layer in (job.draft or model).layers):
+        raise InputError(
+            "--mtp needs a model with NextN layers, and this one has none. Use --draft with a small model."
+        )
+
+
+def require_valid_settings(job: Job, settings: Settings) -> None:
+    request = job.request
+    _require_between("--ubatch", request.ubatch, request.parallel * (1 + settings.draft_tokens), 2**16)
+    if problem := cache_type_problem(job.model, request.cache_type, flash_attention=bool(settings.flash_attention)):
+        raise InputError(f"--cache-type {request.cache_type} cannot be used: {problem}. Leave it at f16.")
+    if request.split_mode == "tensor" and (problem := why_no_tensor_split(job, settings)):
+        raise InputError(problem)
+
+
+def _require_between(flag: str, value: float | None, low: int, high: int) -> None:
+    if value is not None and not low <= value <= high:
+        raise InputError(f"{flag} must be between {low} and {high}, not {value}.")
