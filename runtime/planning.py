@@ -26,9 +26,10 @@ from runtime.rigs.resolve import with_devices
 _DISPROVED_BY_A_COUNT = (Code.UNKNOWN_TENSOR_TYPE, Code.PAST_ENGINE_LIMIT)
 
 
-def prepare_job(source: str | Model, rig: Rig, request: Request, engine: Engine) -> Job:
+def prepare_job(source: str | Model, rig: Rig, request: Request, engine: Engine, *, sidecar: bool = True) -> Job:
+    """Return the job with its files read. A launch that somebody wrote has no `sidecar` but the one that it names."""
     model = open_model(source) if isinstance(source, str) else source
-    may_draft = not request.draft and request.mtp is not False and not runs_mtp(model)
+    may_draft = sidecar and not request.draft and request.mtp is not False and not runs_mtp(model)
     job = Job(
         model=model,
         rig=with_cores(with_devices(rig, request.devices), request.threads),

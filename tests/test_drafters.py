@@ -106,6 +106,12 @@ def test_mtp_takes_the_sidecar_and_no_mtp_leaves_it(tmp_path):
     assert job_for(model, mtp=False).sidecar is None
 
 
+def test_a_launch_that_somebody_wrote_gets_no_sidecar(tmp_path):
+    write_sidecar(tmp_path / "mtp-a.gguf")
+    model = str(write_model(tmp_path / "a.gguf"))
+    assert prepare_job(model, rig_of(), Request(mtp=True), Engine(), sidecar=False).draft is None
+
+
 def test_a_remote_model_gets_the_sidecar_in_its_repository(hub):
     write_model(hub.folder / "Tiny-Q8_0.gguf")
     write_sidecar(hub.folder / "MTP" / "mtp-Tiny-Q8_0.gguf")

@@ -122,6 +122,22 @@ def test_damaged_entries_are_named_and_hide_nothing(home, tiny):
         assert name in messages
 
 
+def test_old_and_large_models_are_listed_from_their_first_keys_with_every_shard(tmp_path):
+    for number in range(10):
+        shards = ggufs.write(tmp_path / "mine" / f"{number}.gguf", rows=2048, split_max_tensors=2)
+    sizes = {model.bytes for model in take_inventory([tmp_path / "mine"]).models}
+    assert sizes == {sum(shard.stat().st_size for shard in shards)}
+    (tmp_path / "mine" / "0-00002-of-00003.gguf").unlink()
+    assert len(take_inventory([tmp_path / "mine"]).models) == 9
+
+
+def test_ollamas_config_names_the_quant(home, tiny):
+    manifest = pull(home, "library/tiny/8b", model=tiny)
+    (home / ".ollama" / "models" / "blobs" / f"sha256-{'1' * 64}").write_text('{"file_type": "Q4_K_M"}')
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"config": {"digest": f"sha256:{'1' * 64}"}}))
+    assert take_inventory().models[0].quant == "Q4_K_M"
+
+
 def test_lm_studios_folder_may_be_moved(home, tmp_path):
     path = ggufs.write(tmp_path / "disk" / "acme" / "a" / "a.gguf")
     (home / "app").mkdir(parents=True)

@@ -5,6 +5,7 @@ import itertools
 from rich.text import Text
 
 from fit.units import show_size
+from gguf_tools.shards import quant_in
 from rigfit.views.console import console, plain, print_trimmed
 from rigfit.views.findings import findings_list
 from runtime.models.inventory import Inventory, StoredModel
@@ -28,4 +29,5 @@ def show_inventory(inventory: Inventory) -> None:
 
 def _facts(model: StoredModel) -> str:
     shards = f"{model.shards} shards" if model.shards > 1 else None
-    return ", ".join(filter(None, (model.name, model.quant, show_size(model.bytes), shards)))
+    quant = None if quant_in(model.name) == model.quant else model.quant
+    return ", ".join(filter(None, (model.name, quant, show_size(model.bytes), shards)))

@@ -12,7 +12,7 @@ from gguf_tools.errors import InputError
 from gguf_tools.folders import first_shards, glance_at, levels
 from gguf_tools.kinds import FileKind, named_kind
 from gguf_tools.names import model_name
-from gguf_tools.shards import is_piece, join_pieces, quant_in, shard_count, shard_names
+from gguf_tools.shards import is_piece, join_pieces, named_siblings, quant_in
 from gguf_tools.types import file_type_name
 from runtime.models import ollama, stores
 from runtime.models.download import require_whole
@@ -121,8 +121,7 @@ def _stored_model(entry: _Entry, *, read_whole: bool) -> StoredModel | None:
     if glance.kind is not FileKind.MODEL:
         return None
     metadata = glance.metadata
-    names = shard_names(str(path), shard_count(str(path), metadata))
-    files = [Path(name) for name in names]
+    files = [Path(name) for name in named_siblings(str(path))] or [path]  # split.count lies behind the vocabulary
     is_there = all(file.is_file() and not Path(f"{file}.aria2").exists() for file in files)
     size = sum(file.stat().st_size for file in files) if is_there else 0
     if read_whole or _is_suspiciously_short(size, metadata):
@@ -136,10 +135,16 @@ def _stored_model(entry: _Entry, *, read_whole: bool) -> StoredModel | None:
         store=entry.store,
         path=str(path),
         architecture=str(metadata.get("general.architecture")),
-        quant=quant_in("/".join(entry.path.parts[-2:])) or file_type_name(metadata.get("general.file_type")),
+        quant=_quant(entry, metadata),
         bytes=size,
         shards=len(files),
     )
+
+
+def _quant(entry: _Entry, metadata: Mapping[str, object]) -> str | None:
+    named = quant_in("/".join(entry.path.parts[-2:]))
+    configured = entry.manifest.quant() if entry.manifest else None
+    return named or configured or file_type_name(metadata.get("general.file_type"))
 
 
 def _is_suspiciously_short(size: int, metadata: Mapping[str, object]) -> bool:

@@ -4,11 +4,14 @@ import glob
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gguf_tools.errors import InputError
 from gguf_tools.kinds import FileKind
+from gguf_tools.shards import quant_in
 from runtime.models import stores
 
 PREFIX = "ollama:"
@@ -16,6 +19,7 @@ _DEFAULT_PARTS = ("registry.ollama.ai", "library")  # a name may leave out the h
 _DEFAULT_TAG = "latest"
 _MEDIA_TYPE = "application/vnd.ollama.image."
 _LARGEST_MANIFEST = 2**22  # bytes; one with a layer for each tensor has some hundred thousand
+_MALFORMED = (ValueError, LookupError, TypeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,12 @@ class Manifest:
         """Return the blob that holds a GGUF of this kind, and its length when it is whole."""
         wanted = _MEDIA_TYPE + (FileKind.MODEL if kind is FileKind.DRAFTER else kind)
         try:
-            with self.path.open("rb") as file:
-                layers = json.loads(file.read(_LARGEST_MANIFEST))["layers"] or []
-            for layer in layers:
+            for layer in _read_json(self.path)["layers"] or []:
                 if layer["mediaType"] == wanted:
-                    (digest,) = re.findall(r"\Asha256[:-]([0-9a-f]{64})\Z", layer["digest"])
-                    return blob_path(self.store, digest), int(layer.get("size", 0))
+                    return self._blob_named(layer["digest"]), int(layer.get("size", 0))
         except OSError as error:
             raise InputError(f"{self.path} cannot be read: {error.strerror}. Check its permissions.") from error
-        except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        except _MALFORMED as error:
             raise InputError(f"The manifest of {self.source} is damaged. {self.pull_again}") from error
         return None
 
@@ -69,9 +70,27 @@ class Manifest:
             raise InputError(f"{self.source} is cut off: {path} is shorter than its manifest says. {self.pull_again}")
         return path
 
+    def quant(self) -> str | None:
+        """Return the quant that `ollama show` names."""
+        with suppress(OSError, *_MALFORMED):
+            config = self._blob_named(_read_json(self.path)["config"]["digest"])
+            return quant_in(_read_json(config)["file_type"])
+        return None
+
+    def _blob_named(self, digest: str) -> Path:
+        (sha256,) = re.findall(r"\Asha256[:-]([0-9a-f]{64})\Z", digest)
+        return blob_path(self.store, sha256)
+
     @property
     def pull_again(self) -> str:
         return f"Remove {self.source.removeprefix(PREFIX)} with `ollama rm`, and get it again with `ollama pull`."
+
+
+def _read_json(path: Path) -> Any:
+    if not path.is_file():  # opening a pipe would wait for ever
+        raise ValueError("not a file")
+    with path.open("rb") as file:
+        return json.loads(file.read(_LARGEST_MANIFEST))
 
 
 def blob_path(store: Path, sha256: str) -> Path:
