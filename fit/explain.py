@@ -1,12 +1,13 @@
 """The findings of a plan: what is wrong with a launch, and why the planner chose it."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from fit.codes import Code
 from fit.experts.cache import cache_shares
 from fit.findings import Finding, error, warning
 from fit.hardware.numa import choose_numa
-from fit.hardware.rig import HOST
+from fit.hardware.rig import HOST, Backend
 from fit.hardware.rpc import remote_findings
 from fit.memory.allowance import own_allowance
 from fit.memory.breakdown import Counts, EngineAbortError, NoCountError
@@ -114,8 +115,12 @@ def _card_reasons(plan: Plan) -> Iterator[Finding]:
     first = rig.prefill_gpu(placement.devices)
     if first and len(placement.devices) > 1 and HOST in (*placement.layer_devices, *placement.moved.values()):
         yield Finding(Code.FIRST_CARD, f"{first} is listed first: it computes prompts for the weights in RAM.")
-    if not rig.detected and len({(gpu.card, gpu.free_bytes) for gpu in rig.gpus}) > 1 and not rig.env:
-        message = "Cards are numbered in the order given. CUDA's own order is fastest first, not nvidia-smi's."
+    kinds = Counter(backend for backend, *_ in {(gpu.backend, gpu.card, gpu.free_bytes) for gpu in rig.every_gpu})
+    if not rig.detected and max(kinds.values(), default=0) > 1 and not rig.env:
+        own_order = "The engine's own order may differ."
+        if any(gpu.backend is Backend.CUDA for gpu in rig.gpus):
+            own_order = "CUDA's own order is fastest first, not nvidia-smi's."
+        message = f"Cards are numbered in the order given. {own_order}"
         yield warning(Code.CARD_ORDER, message, "Compare with `llama-server --list-devices`, or plan on the machine.")
 
 

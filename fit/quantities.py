@@ -22,7 +22,7 @@ _SIZE = re.compile(_NUMBER + r"(?:([kmgt])(?:i?b|i|i?bytes?)?|(b|bytes?))?")
 _CONTEXT = re.compile(_NUMBER + r"([km]?)(?: ?tokens)?")
 _BANDWIDTH = re.compile(_NUMBER + r"(?:([gt])b?(?:/s|ps|s)?)?")
 _MODULES = re.compile(r"(?:(\d{1,2}) ?[x×*] ?)?(?:lp)?ddr[2-6]x?[- ]?(\d{3,5})(?: ?(?:mt/s|mhz))?")
-_TRANSFER_RATE = re.compile(r"(\d{3,5}) ?(mt/?s|mhz)?")
+_TRANSFER_RATE = re.compile(r"(\d{3,5})(?:\.0)? ?(mt/?s|mhz)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,_' ])\d{3}(?:\1\d{3})*")
 _DECIMAL = re.compile(r"\d+|\d*[.,]\d+")
 

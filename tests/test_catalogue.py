@@ -1,13 +1,14 @@
 import csv
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from fit.hardware import catalogue
 from fit.hardware.catalogue import family_of, find_card, match_entry
-from fit.hardware.rig import Family
+from fit.hardware.rig import Family, NumaNode
 from fit.units import GIB, MIB
 from gguf_tools.errors import InputError
 from runtime.rigs.resolve import resolve_rig
@@ -19,9 +20,10 @@ ROWS = list(csv.DictReader(line for line in LINES if not line.startswith("#")))
 
 def test_every_row_is_found_by_its_name_and_is_consistent():
     for row in ROWS:
-        entry = match_entry(row["name"])
+        entry = match_entry(row["name"], int(row["gb"]) * GIB)
         card = entry.card
         assert card.name == row["name"]
+        assert card.bandwidth_gbs == float(row["gbs"])
         assert 0.4 * card.total_bytes < entry.idle_bytes < card.total_bytes <= entry.sold_gb * GIB
         assert card.total_bytes > 0.88 * entry.sold_gb * GIB
         assert not card.compute_capability or family_of(card.compute_capability) is card.family
@@ -50,6 +52,12 @@ def test_every_row_is_found_by_its_name_and_is_consistent():
         ("AMD Radeon 8060S Graphics", "Radeon 8060S"),
         ("Intel(R) Arc(TM) A770 Graphics", "Arc A770"),
         ("RTX 4090 48GB", "RTX 4090 48GB"),
+        ("AMD Instinct MI50/MI60", "Instinct MI50 16GB"),
+        ("Intel(R) Arc(TM) Pro B70 Graphics", "Arc Pro B70"),
+        ("NVIDIA RTX 3500 Ada Generation Laptop GPU", "RTX 3500 Ada Laptop"),
+        ("RTX 6000 Pro", "RTX PRO 6000"),
+        ("MacBook Pro M4", "Apple M4"),
+        ("Mac mini M4 Pro", "Apple M4 Pro"),
     ],
 )
 def test_names_match_loosely(typed, name):
@@ -107,6 +115,46 @@ def test_a_count_is_told_from_a_name(spec, names):
 def test_bad_descriptions(specs):
     with pytest.raises(InputError, match="--gpu"):
         resolve_rig(gpus=specs, ram="8GB")
+
+
+@pytest.mark.parametrize(
+    ("spec", "meaning"), [("RTX 6000", "RTX 6000 Ada"), ("4000:18GiB", "RTX A4000"), ("RX 7900:20GiB", "RX 7900 XTX")]
+)
+def test_a_name_that_could_be_two_cards_is_refused(spec, meaning):
+    with pytest.raises(InputError, match=f"could be .*{meaning}"):
+        resolve_rig(gpus=[spec], ram="8GB")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("3200", "DDR4-3200"), ("6000 MT/s", "DDR5-6000"), ("1600.0", "DDR3-1600")]
+)
+def test_a_modules_speed_is_not_taken_for_a_bandwidth(typed, meant):
+    with pytest.raises(InputError, match=f"Did you mean {meant}"):
+        resolve_rig(gpus=["P40"], ram="8GB", ram_bandwidth=typed)
+
+
+def test_the_assumed_ecc_setting_is_told_and_its_remedy_gives_the_other():
+    assumed = resolve_rig(gpus=["P40"], ram="8GB")
+    (note,) = [finding for finding in assumed.findings if finding.code == "ecc-assumed"]
+    other = resolve_rig(gpus=[note.remedy.split('"')[1]], ram="8GB")
+    assert other.gpus[0].card.total_bytes // MIB == pytest.approx(22905, abs=2)  # as nvidia-smi shows it with ECC on
+    assert "ecc-assumed" not in codes(other.findings)
+
+
+def test_more_ram_changes_nothing_else():
+    small, large = (resolve_rig(gpus=["3090"], ram=ram).host for ram in ("64GB", "1TB"))
+    assert replace(large, ram_bytes=small.ram_bytes) == small
+
+
+def test_sockets_share_the_cores_and_the_ram():
+    host = resolve_rig(gpus=["3090"], ram="512GB", cores=48, sockets=2).host
+    assert host.nodes == (NumaNode(0, 24, 256 * GIB, 0), NumaNode(1, 24, 256 * GIB, 1))
+
+
+@pytest.mark.parametrize("figures", [{"cores": 0}, {"sockets": -1}, {"cores": 1, "sockets": 2}, {"cores": 2.5}])
+def test_impossible_cpus_are_refused(figures):
+    with pytest.raises(InputError, match=r"--cores|--sockets"):
+        resolve_rig(gpus=["3090"], ram="8GB", **figures)
 
 
 def test_a_card_sold_in_two_sizes_is_the_smaller_unless_free_memory_says_otherwise():

@@ -163,13 +163,20 @@ def with_ecc(entry: CatalogueRow, ecc: bool) -> CatalogueRow:
     return replace(entry, card=card, idle_bytes=entry.idle_bytes + total - before, ecc=ecc)
 
 
+def _keys_meant(key: str) -> list[str]:
+    """Return the keys for which a bare number may stand."""
+    if key in _index():  # NVIDIA gives each generation of its workstation cards the same numbers
+        return [key, f"a{key}", f"{key}ada", f"pro{key}"]
+    return [other for other in _index() if re.fullmatch(rf"(?:a|pro)?{key}[a-z]*", other)]
+
+
 def require_one_card(name: str) -> None:
-    """Refuse a name such as RTX 6000: NVIDIA gives each generation of its workstation cards the same numbers."""
+    """Refuse a name that could be several cards, such as RTX 6000 or RX 7900."""
     wanted = read_name(name)
     if not wanted.key.isdecimal() or "quadro" in name.lower():
         return
-    keys = (wanted.key, f"a{wanted.key}", f"{wanted.key}ada", f"pro{wanted.key}")
-    meanings = [entries[0].card.name for key in keys if (entries := _entries(key, wanted.maker))]
+    found = [entries[0].card.name for key in _keys_meant(wanted.key) if (entries := _entries(key, wanted.maker))]
+    meanings = list(dict.fromkeys(found))
     if len(meanings) > 1:
         raise InputError(f"{name!r} could be the {' or the '.join(meanings)}. Write one of these names.")
 

@@ -7,7 +7,7 @@ from functools import partial
 from fit.codes import Code
 from fit.findings import warning
 from fit.hardware.devices import device_listing, with_only
-from fit.hardware.names import read_name
+from fit.hardware.names import is_same_model
 from fit.hardware.rig import Gpu, Rig
 from gguf_tools.errors import DoesNotFitError
 
@@ -20,7 +20,7 @@ def _is_same_kind(named: Gpu, present: Gpu) -> bool:
     """A card that is known to be another unit counts only if it has taken the first one's place."""
     if named.uuid and present.uuid and named.name != present.name:
         return False
-    return read_name(named.card.name).key == read_name(present.card.name).key
+    return is_same_model(named.card.name, present.card.name)
 
 
 def _is_unlisted(named: Gpu, present: Gpu) -> bool:
@@ -78,7 +78,7 @@ def with_names_on(machine: Rig, described: Rig) -> Rig:
                 f"The rig has a {named.card.name} that is not here: the engine sees {device_listing(machine)}. "
                 "Leave out --gpu and --rig to plan for this machine."
             )
-        if present.card.name != named.card.name:
+        if not is_same_model(named.card.name, present.card.name):
             message = f"The {named.card.name} that you described is taken to be {present.name}, a {present.card.name}."
             findings.append(warning(Code.CARD_SUBSTITUTED, message, "Choose cards by their numbers with --device."))
         gpus.append(_identified(named, present))

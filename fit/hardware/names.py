@@ -22,6 +22,7 @@ _MAKER_WORDS = {
 }
 _NOISE = re.compile(
     r"nvidia|geforce|tesla|quadro|radeon|instinct|graphics|generation|edition|workstation|blackwell|"
+    r"\bmacbook(?: pro| air)?\b|\bmac (?:studio|mini|pro)\b|\bimac\b|"
     r"\b(?:amd|intel|apple|gpu|oem|lhr|fe|oc|founders|with max q design)\b|\b(?:rtx|gtx|rx)|\bhbm\d?e?\b"
 )
 _BRACKETS = re.compile(r"\([^()]*\)")
@@ -82,6 +83,11 @@ def read_name(name: str) -> CardName:
     if key == "gh200" and gb in (120, 240, 480):  # NVIDIA names the 96 GB GH200 after the RAM of its CPU
         gb = None
     return CardName(key, gb, form[1] if form else None, named_maker(name))
+
+
+def is_same_model(one: str, other: str) -> bool:
+    """Return whether two names are of one model of card, with whatever memory."""
+    return read_name(one).key == read_name(other).key
 
 
 def looks_integrated(name: str) -> bool:

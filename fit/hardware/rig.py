@@ -7,6 +7,7 @@ from enum import StrEnum
 from fit.findings import Finding
 
 HOST = "Host"
+OLD_METAL = "Metal"  # the name of a Mac's GPU in older builds
 
 
 class Family(StrEnum):
@@ -45,7 +46,7 @@ def device_prefix(device: str) -> str:
 def device_backend(device: str) -> Backend:
     """Return the backend of a device such as ROCm0."""
     prefix = device_prefix(device)
-    if prefix == "Metal":  # its name in older builds
+    if prefix == OLD_METAL:
         return Backend.METAL
     return Backend(prefix) if prefix in tuple(Backend) else Backend.OTHER
 

@@ -7,6 +7,7 @@ from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.counterparts import counterparts
 from fit.hardware.devices import with_only
+from fit.hardware.names import is_same_model
 from fit.hardware.rig import HOST, Gpu, Rig
 from fit.hardware.rpc import endpoints
 from fit.job import Job
@@ -111,7 +112,7 @@ def card_changes(preset: Preset, now: Rig) -> list[str]:
         found = pairs.get(gpu.name)
         if found is None:
             absent.append(gpu)
-        elif found.card.name != gpu.card.name:
+        elif not is_same_model(found.card.name, gpu.card.name):
             changes.append(f"{gpu.name} was a {gpu.card.name}, and is now a {found.card.name}.")
     if absent:
         changes.append(f"{_cards(absent)} {'are' if absent[1:] else 'is'} missing: the engine sees {_cards(now.gpus)}.")

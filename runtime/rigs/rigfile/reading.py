@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fit.findings import Finding
-from fit.hardware.backends import backend_notes
+from fit.hardware.backends import BACKENDS, backend_notes
 from fit.hardware.catalogue import CatalogueRow, family_of, require_one_card, slips, unknown_card, with_bandwidth
 from fit.hardware.described_card import DescribedCard, Stated, described_card, listed_entry, unlisted_entry
 from fit.hardware.description import MAX_CARDS, Description, described_rig
 from fit.hardware.host import HostFigures
 from fit.hardware.links import pcie_gbs
-from fit.hardware.rig import Backend, Gpu, NumaNode, Remote, Rig, device_prefix
+from fit.hardware.rig import OLD_METAL, Backend, Gpu, NumaNode, Remote, Rig, device_prefix
 from fit.hardware.rpc import LAN_GBS
 from gguf_tools.errors import InputError
 from runtime.rigs.rigfile.schema import FORMAT, GpuTable, HostTable, RigTable, preset_backend
@@ -66,6 +66,8 @@ def _host_figures(host: HostTable, source: Source) -> HostFigures:
         nodes.append(NumaNode(at if node.id is None else node.id, node.cores, node.ram, node.socket))
     if len({node.id for node in nodes}) < len(nodes):
         raise source.error(("host", "node"), "two nodes have the same id.")
+    if nodes and host.sockets:
+        raise source.error(("host", "sockets"), "give either sockets or [[host.node]] tables, and not both.")
     ram = host.ram
     if ram is None and nodes:
         ram = sum(node.ram_bytes for node in nodes)
@@ -73,6 +75,7 @@ def _host_figures(host: HostTable, source: Source) -> HostFigures:
         ram_bytes=ram,
         bandwidth_gbs=host.bandwidth_gbs,
         cores=host.cores or sum(node.cores for node in nodes) or None,
+        sockets=host.sockets,
         nodes=tuple(nodes),
         numa_balancing=host.numa_balancing,
         confined=host.confined,
@@ -174,8 +177,9 @@ def _device_name(row: GpuTable, described: Gpu, before: Sequence[Gpu]) -> str:
     number = typed.removeprefix(prefix)
     if prefix.lower() in ("host", "cpu"):
         raise InputError(f"{typed!r} is not a GPU's name, such as CUDA0 or Vulkan0.")
-    spellings = {backend.lower(): backend.value for backend in Backend}
-    prefix = spellings.get(prefix.lower(), prefix)
+    spellings = {backend.lower(): backend for backend in Backend} | BACKENDS
+    if prefix != OLD_METAL:
+        prefix = str(spellings.get(prefix.lower(), prefix))
     if prefix == Backend.RPC and not row.endpoint:
         raise InputError('a remote device needs rpc = "HOST:PORT".')
     siblings = [gpu for gpu in before if device_prefix(gpu.name) == prefix]

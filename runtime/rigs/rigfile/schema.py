@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from fit.hardware.description import MAX_CARDS
-from fit.hardware.host import MAX_CORES
+from fit.hardware.host import MAX_CORES, MAX_SOCKETS
 from fit.hardware.rig import Backend, Card, Family, Remote
 from fit.hardware.rpc import parse_endpoint
 from fit.quantities import parse_bandwidth, parse_ram_bandwidth
@@ -87,6 +87,7 @@ class HostTable(Table):
     ram: Size | None = Field(default=None, alias="ram")
     bandwidth_gbs: _RamRate | None = Field(default=None, alias="bandwidth")
     cores: int | None = Field(default=None, alias="cores", ge=1, le=MAX_CORES)
+    sockets: int | None = Field(default=None, alias="sockets", ge=1, le=MAX_SOCKETS)
     numa_balancing: bool = Field(default=False, alias="numa_balancing")
     confined: bool = Field(default=False, alias="confined")
     memlock: Size | None = Field(default=None, alias="memlock")
