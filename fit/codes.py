@@ -90,14 +90,15 @@ class Code(StrEnum):
         "RAM cannot hold all that saved prompts and checkpoints may grow to.",
     )
     DRAFT_SPREAD = "draft-spread", "The draft model is spread over GPUs differently from how it is counted."
-    DRAFT_GAIN_NOT_MODELLED = "draft-gain-not-modelled", "The speeds leave out what drafting gains."
+    DRAFT_GAIN_NOT_MODELLED = "draft-gain-not-modelled", "The speeds leave out what drafting with n-grams gains."
 
     # Checking a script
-    SCRIPT_NOT_RUN = "script-not-run", "The script is read and not run, so parts of it are guessed."
-    SEVERAL_COMMANDS = "several-commands", "The script has several llama-server commands, and the first is checked."
+    SCRIPT_NOT_RUN = "script-not-run", "A file that the launch refers to is not on this machine, and is left out."
+    SEVERAL_COMMANDS = "several-commands", "The script has several llama-server commands, and each is checked."
+    LOADED_TOGETHER = "loaded-together", "Says which models of a launch file can be loaded at once."
     SCRIPT_CRLF = "script-crlf", "The script has Windows line ends, which break continued lines on Unix."
     BROKEN_CONTINUATION = "broken-continuation", "A broken line continuation ends the command early."
-    UNKNOWN_VALUE = "unknown-value", "Arguments whose values cannot be known are left out."
+    UNKNOWN_VALUE = "unknown-value", "A flag's value cannot be known, and has no bearing on memory."
     DEAD_VARIABLE = "dead-variable", "A variable is not exported, or the engine has no use for it."
 
     # Hardware
@@ -112,7 +113,7 @@ class Code(StrEnum):
     FREE_ABOVE_TOTAL = "free-above-total", "A card's free memory is said to be more than its total."
     FREE_UNKNOWN = "free-unknown", "The driver does not tell a card's free memory, so it is taken as idle."
     MANAGED_MEMORY = "managed-memory", "CUDA's managed memory is on, which turns a failed load into a slow one."
-    CARDS_HIDDEN = "cards-hidden", "CUDA_VISIBLE_DEVICES hides some of the cards."
+    CARDS_HIDDEN = "cards-hidden", "A variable such as CUDA_VISIBLE_DEVICES, or a container, hides some of the cards."
     DRIVER_MISSING = "driver-missing", "There is an NVIDIA card, but no driver answers."
     NARROW_LINK = "narrow-link", "A card's PCIe link is slower than the card allows."
     ECC_ON = "ecc-on", "A card has ECC on, which takes some of its memory."

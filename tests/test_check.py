@@ -7,15 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from fit.check.shell.invocation import read_words
-from fit.llamacpp.engine import Engine
-from fit.request import Request
 from fit.units import GIB, MIB
 from gguf_tools import families
 from gguf_tools.builder import build
 from gguf_tools.errors import InputError
 from gguf_tools.skeleton import write_skeleton
-from runtime.check import check
+from tests.launches import checked_words
 from tests.planning import codes, flag, rig_of
 
 SCRIPT = Path(__file__).parent.parent / "examples" / "kimi-8xp40.sh"
@@ -153,8 +150,7 @@ def test_bad_input_names_the_fix(cli, args, words):
 
 
 def checked(args, *cards, ram=64 * GIB):
-    rig = rig_of(*cards, ram=ram)
-    return check(read_words(args.split()), lambda _: rig, Engine(), Request()).plan
+    return checked_words(args, rig_of(*cards, ram=ram)).plan
 
 
 def test_overridden_keys_are_counted():

@@ -1,6 +1,5 @@
 import re
 import subprocess
-from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -18,6 +17,7 @@ from fit.speed.prediction import predict
 from fit.units import GIB, MIB
 from gguf_tools.errors import InputError
 from scripts.speed_runs import shaped_model
+from tests.launches import result_or_none
 
 MOE, MLA = shaped_model("qwen3-30b", "Q4_K"), shaped_model("glm4.7-flash", "Q4_K")
 RIG = Rig(describe_cards(["RTX 3090:24000MiB", "RTX 3060:12000MiB"]).gpus, Host(64 * GIB, 50, 6))
@@ -164,7 +164,7 @@ def test_companions():
     ("args", "words"),
     [
         ("-sm row", "no longer loads"),
-        ("-sm tensor", "cannot count"),
+        ("-sm tensor", "no tensor split for the"),
         ("-ctk q6_k", "not one of"),
         ("-ctk iq4_nl -ctv iq4_nl", "iq4_nl"),
         ("-ctv q8_0 -ctk q8_0 -fa off", "needs flash attention"),
@@ -220,18 +220,33 @@ WORDS = st.sampled_from([flag for option in known_options()[:90] for flag in opt
 VALUES = st.sampled_from(["0", "1", "-1", "7", "1e38,1e38", "99999999999", "", "on", "q8_0", "none", "CUDA1", "x=CPU"])
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
-@given(st.lists(st.tuples(WORDS, VALUES | st.text(max_size=5)), max_size=4))
-def test_any_command_gives_a_speed_or_a_refusal(pairs):
-    with suppress(InputError):
-        plan = launch_of(read_command([word for pair in pairs for word in pair]), MOE, RIG)
-        assert predict(Job(MOE, RIG), plan, 100).decode_tps > 0
+def test_any_command_gives_a_speed_or_a_refusal():
+    launches = []
+
+    @settings(max_examples=400, derandomize=True, deadline=None)
+    @given(st.lists(st.tuples(WORDS, VALUES | st.text(max_size=5)), max_size=4))
+    def try_one(pairs):
+        words = [word for pair in pairs for word in pair]
+        found = result_or_none(lambda: launch_of(read_command(words), MOE, RIG))
+        launches.append(found)
+        assert found is None or predict(Job(MOE, RIG), found, 100).decode_tps > 0
+
+    try_one()
+    assert 0.05 < launches.count(None) / len(launches) < 0.7
 
 
 @pytest.mark.filterwarnings("error")
-@settings(max_examples=600, derandomize=True, deadline=None)
-@given(st.text(r"ab1.\[]()|*+?{}^$:!-&", max_size=12))
-def test_any_pattern_is_translated_or_refused(pattern):
-    with suppress(InputError):
-        translated = launch_of(read_command(["-ot", f"{pattern}=CPU"]), MOE, RIG).placement.rules[0].pattern
-        assert portable_pattern(translated) == translated
+def test_any_pattern_is_translated_or_refused():
+    patterns = []
+
+    @settings(max_examples=600, derandomize=True, deadline=None)
+    @given(st.text(r"ab1.\[]()|*+?{}^$:!-&", max_size=12))
+    def try_one(pattern):
+        found = result_or_none(lambda: launch_of(read_command(["-ot", f"{pattern}=CPU"]), MOE, RIG))
+        translated = found and found.placement.rules[0].pattern
+        patterns.append(translated)
+        assert translated is not None or re.search(r"[^ab1.:!&-]", pattern)
+        assert translated is None or portable_pattern(translated) == translated
+
+    try_one()
+    assert 0.1 < patterns.count(None) / len(patterns) < 0.8

@@ -16,8 +16,6 @@ from gguf_tools.types import type_named
 def refuse_split_mode(mode: str, gpus: Sequence[Gpu]) -> None:
     if mode == "row" and gpus:
         raise InputError("--split-mode row no longer loads: the CUDA backend has dropped it. Use --split-mode layer.")
-    if mode == "tensor":
-        raise InputError("--split-mode tensor is experimental, and rigfit cannot count it. Use --split-mode layer.")
 
 
 def refuse_cache(model: Model, placement: Placement, settings: Settings) -> None:

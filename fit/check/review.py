@@ -29,7 +29,8 @@ def _unmatched_rules(command: Command, plan: Plan) -> Iterator[Finding]:
     effects = list(zip(command.overrides, rules, rule_effects(model, rules), strict=True))
     useful = {override.origin for override, _, tensors in effects if tensors}
     idle = {override.origin: rule for override, rule, _ in effects if override.origin not in useful}
-    pipelining = " It still turns pipeline parallelism off." * (not useful and len(plan.launch.placement.devices) > 1)
+    by_layer = len(plan.launch.placement.devices) > 1 and command.split_mode == "layer"
+    pipelining = " It still turns pipeline parallelism off." if by_layer and not useful else ""
     for origin, rule in idle.items():
         if rule_effects(model, [rule])[0]:
             message = f"{origin[:120]} moves nothing: earlier rules take all that it matches."
@@ -49,7 +50,7 @@ def _idle_vram(command: Command, plan: Plan) -> Iterator[Finding]:
     if idle >= IDLE_WORTH_SAYING and size >= IDLE_WORTH_SAYING // 8:
         what = "experts" if 2 * sum(t.size for t in in_ram if t.role is Role.EXPERT) > size else "weights"
         message = f"{show_size(idle)} of VRAM sits idle while {show_size(size)} of {what} are read from RAM."
-        yield warning(Code.IDLE_VRAM, message, "`rigfit plan` fills it.")
+        yield warning(Code.IDLE_VRAM, message)
 
 
 def _context(command: Command, plan: Plan) -> Iterator[Finding]:
@@ -77,7 +78,7 @@ def _fit(command: Command, plan: Plan) -> Iterator[Finding]:
     left = [use.spare_bytes + use.allowance_bytes - use.shortfall_bytes for use in gpus or plan.devices]
     placed = command.gpu_layers is not None or any(command.tensor_split) or command.overrides or not gpus
     changes = ["shrink the context"] * (command.context is None) + ["move layers or experts to RAM"] * (not placed)
-    if command.fit and changes and min(left) < FIT_MARGIN:
+    if command.fit and command.split_mode != "tensor" and changes and min(left) < FIT_MARGIN:
         yield warning(
             Code.FIT_WOULD_CHANGE,
             f"--fit is on, so llama-server would {' or '.join(changes)}. These figures are for --fit off.",
@@ -104,6 +105,9 @@ def _threads(command: Command, plan: Plan) -> Iterator[Finding]:
 
 def _saved_state(command: Command, plan: Plan) -> Iterator[Finding]:
     host = plan.devices[-1]
+    if plan.launch.settings.prompt_cache < 0:
+        message = "--cache-ram -1 sets no limit, so saved prompts can grow until the RAM is full."
+        yield warning(Code.SAVED_STATE_TOO_LARGE, message, "Give a number of MiB, such as --cache-ram 8192.")
     if 0 < host.shortfall_bytes <= (saved := saved_bytes(host)):
         message = f"RAM holds the model, but not the {show_size(saved)} that saved prompts and checkpoints may grow to."
         yield warning(Code.SAVED_STATE_TOO_LARGE, message, "Lower --cache-ram or --ctx-checkpoints.")
@@ -114,10 +118,9 @@ def _draft(command: Command, plan: Plan) -> Iterator[Finding]:
     if command.draft and holder and len(command.draft_devices or ()) > 1:
         message = f"The draft model is counted whole on {holder}, but this command spreads it over several GPUs."
         yield warning(Code.DRAFT_SPREAD, message, f"Use --spec-draft-device {holder}, so that these figures hold.")
-    elif command.draft and not holder and not any(command.tensor_split):
+    elif command.draft and not holder and not any(command.tensor_split) and command.split_mode != "tensor":
         message = "The draft model is split by the memory that the model leaves free, but is counted as the model is."
         yield warning(Code.DRAFT_SPREAD, message, "Add -ts or --spec-draft-device, so that these figures hold.")
-    if command.draft or command.mtp:
-        yield Finding(
-            Code.DRAFT_GAIN_NOT_MODELLED, "The speeds leave out what drafting gains, which depends on the text."
-        )
+    if any(given.name == "--spec-type" and "ngram" in given.value for given in command.given):
+        message = "The speeds leave out what n-gram drafts gain, which depends on how much the text repeats."
+        yield Finding(Code.DRAFT_GAIN_NOT_MODELLED, message)

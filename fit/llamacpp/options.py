@@ -79,13 +79,14 @@ def known_options() -> tuple[Option, ...]:
 
 
 @cache
-def _by_flag() -> Mapping[str, Option]:
+def all_flags() -> Mapping[str, Option]:
+    """Return the option of each flag, those that the engine has dropped included."""
     return {flag: option for option in (*known_options(), *_REMOVED) for flag in option.names + option.negations}
 
 
 def option_with(flag: str) -> Option:
     """Return the option that has this among its names or negations."""
-    return _by_flag()[flag]
+    return all_flags()[flag]
 
 
 def is_secret(name: str) -> bool:
@@ -131,7 +132,7 @@ def _take(words: deque[str]) -> Given:
     if joined:
         words.appendleft(value)
     flag = spelling.replace("_", "-") if spelling.startswith("--") else spelling
-    option = _by_flag().get(flag)
+    option = all_flags().get(flag)
     if option is None:
         has_value = bool(joined) or (bool(words) and not _FLAG.match(words[0]))
         return Given(None, spelling, (words.popleft(),) if has_value else ())

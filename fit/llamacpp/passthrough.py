@@ -1,6 +1,7 @@
 """The flags that have no bearing on the plan: passing them on, and what is wrong with how flags are written."""
 
 import ipaddress
+import re
 from collections.abc import Iterator, Sequence
 
 from fit.codes import Code
@@ -11,8 +12,12 @@ from fit.llamacpp.options import Given, is_secret, similar_flag
 # Pasted as it is, this stops the server, where a made-up key would start one that anybody can use.
 KEY_PLACEHOLDER = ("--api-key-file", "FILE-WITH-YOUR-KEY")
 _RENAMED = {"--draft-min": "--spec-draft-n-min"}
+_TAKES_A_FRACTION = re.compile(
+    r"--(temp|top-|min-p|xtc-|typical|\w+-penalty|dry-[mb]|dynatemp|mirostat-|adaptive|rope-|yarn-|spec-draft-p-"
+    r"|slot-prompt-sim|moe-cache-cpu)"
+)
 # They change what the engine allocates, in ways that a launch cannot express.
-_NOT_COUNTED = (
+NOT_COUNTED = (
     "--control-vector",
     "--control-vector-scaled",
     "--ple",
@@ -31,7 +36,7 @@ def passed_on(unread: Sequence[Given], engine: Engine) -> Iterator[str]:
     for given in unread:
         if given.name == "--api-key":
             yield from KEY_PLACEHOLDER
-        elif _is_removed(given, engine):
+        elif is_removed(given, engine):
             yield from (_RENAMED[given.name], given.value) if given.name in _RENAMED else ()
         elif given.option is None:
             yield from given.words if given.spelling.startswith("-") and not is_secret(given.name) else ()
@@ -41,7 +46,7 @@ def passed_on(unread: Sequence[Given], engine: Engine) -> Iterator[str]:
 
 def spelling_findings(given: Sequence[Given], engine: Engine) -> Iterator[Finding]:
     for place, use in enumerate(given):
-        if _is_removed(use, engine) and use.option:
+        if is_removed(use, engine) and use.option:
             yield error(
                 Code.REMOVED_FLAG, f"{use.spelling} was removed: llama-server exits on it.", use.option.instead or ""
             )
@@ -53,7 +58,10 @@ def spelling_findings(given: Sequence[Given], engine: Engine) -> Iterator[Findin
             )
         elif use.spelling.startswith("-") and not engine.knows(_as_listed(use)):
             yield error(Code.UNKNOWN_FLAG, f"This llama-server has no {use.spelling}, and exits on it.", "Update it.")
-        if use.name in _NOT_COUNTED:
+        if has_decimal_comma(use):
+            message = f"llama-server reads {use.spelling} {use.value} as {use.value.partition(',')[0] or 0}."
+            yield warning(Code.NUMBER_CUT_SHORT, f"{message} It takes no decimal comma.", "Write a decimal point.")
+        if use.name in NOT_COUNTED:
             yield warning(Code.NOT_COUNTED, f"{use.spelling} can change the memory that is needed, and is not counted.")
         if use.name == "--api-key" or (use.spelling.startswith("-") and use.values and is_secret(use.name)):
             remedy = f"Put your key's file in place of {KEY_PLACEHOLDER[1]}." * (use.name == "--api-key")
@@ -63,11 +71,16 @@ def spelling_findings(given: Sequence[Given], engine: Engine) -> Iterator[Findin
     yield from _open_port(given)
 
 
+def has_decimal_comma(given: Given) -> bool:
+    is_fraction = given.values and _TAKES_A_FRACTION.match(given.name)
+    return bool(is_fraction and re.fullmatch(r"-?[0-9]{0,12},[0-9]{1,12}", given.value))
+
+
 def _as_listed(given: Given) -> str:
     return given.spelling.replace("_", "-")
 
 
-def _is_removed(given: Given, engine: Engine) -> bool:
+def is_removed(given: Given, engine: Engine) -> bool:
     still_there = engine.flags is not None and _as_listed(given) in engine.flags
     return given.option is not None and given.option.instead is not None and not still_there
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fit.codes import Code
 from fit.findings import Finding, warning
@@ -60,17 +60,27 @@ class Command:
     keys: Keys  # of the model, as `--override-kv` replaces them
     extra_args: tuple[str, ...]
     findings: tuple[Finding, ...]
+    consulted: frozenset[str]  # the options that all the above depends on, whether it gives them or not
+    given: tuple[Given, ...] = field(repr=False)  # its variables' options, then its flags, secrets and all
+
+    def gives(self, *names: str) -> bool:
+        """Return whether the user set any of these options, by the first of their names."""
+        return any(given.name in names for given in self.given)
 
 
 def read_command(
     args: Sequence[str], variables: Mapping[str, str] | None = None, engine: Engine | None = None
 ) -> Command:
     """Read llama-server's arguments and `LLAMA_ARG_*` variables. `engine` decides which spellings are still good."""
-    engine = engine or Engine()
-    given = [*from_variables(variables or {}), *from_arguments(args)]
+    variables = variables or {}
+    return read_given([*from_variables(variables), *from_arguments(args)], variables, engine or Engine())
+
+
+def read_given(given: Sequence[Given], variables: Mapping[str, str], engine: Engine) -> Command:
+    """Read options that are already split. `variables` are for the settings that have no flag."""
     values = Values(given)
     draft = _source(values, "--spec-draft-hf", None, "--spec-draft-model")
-    settings = read_settings(values, variables or {}, has_draft_model=bool(draft))
+    settings = read_settings(values, variables, has_draft_model=bool(draft))
     other_spec_types = _other_spec_types(values, settings)
     values.every("--fit-target", "--fit-ctx")  # they mean nothing once the placement is written out
     return Command(
@@ -98,6 +108,8 @@ def read_command(
         keys=overridden_keys([use for use in values.unread() if use.name == "--override-kv"]),
         extra_args=(*other_spec_types, *passed_on(values.unread(), engine)),
         findings=tuple(dict.fromkeys((*spelling_findings(given, engine), *values.findings))),
+        given=tuple(given),
+        consulted=values.consulted,
     )
 
 
@@ -123,7 +135,7 @@ def _threads(values: Values, name: str) -> int | None:
     given = values.last(name)
     if given is None:
         return None
-    return 0 if "nproc" in given.value else max(0, values.whole(given, least=-INT32))
+    return max(0, values.whole(given, least=-INT32))
 
 
 def _gpu_layers(values: Values, name: str) -> int | None:
@@ -216,8 +228,8 @@ def _loras(values: Values) -> tuple[str, ...]:
     for given in values.every("--lora", "--lora-scaled"):
         entries = csv_row(given)
         if given.name == "--lora-scaled":
-            message = "The commands shown here load each LoRA at scale 1, which takes the same memory."
-            values.findings.append(warning(Code.LORA_SCALE_DROPPED, message, "Put your --lora-scaled back in."))
+            message = "The JSON's argv for this command has each LoRA at scale 1, which takes the same memory."
+            values.findings.append(Finding(Code.LORA_SCALE_DROPPED, message))
             entries = [entry.rpartition(":")[0] or entry for entry in entries]
         files += entries
     return tuple(files)

@@ -41,6 +41,10 @@ class Values:
         self._read: set[str] = set()
         self.findings: list[Finding] = []
 
+    @property
+    def consulted(self) -> frozenset[str]:
+        return frozenset(self._read)
+
     def every(self, *names: str) -> list[Given]:
         self._read.update(names)
         return [given for given in self._given if given.option and given.name in names]

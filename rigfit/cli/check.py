@@ -1,22 +1,28 @@
-"""`rigfit check`: what a hand-written llama-server command or launch script would do."""
+"""`rigfit check`: what a hand-written llama-server command or launch file would do."""
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from fit.check.shell.invocation import read_words
 from fit.hardware.rig import Rig
-from fit.quantities import parse_context, parse_size
-from fit.request import Request
+from fit.request_options import REQUEST_OPTIONS
 from gguf_tools.errors import InputError
-from rigfit.cli.options import Json, LlamaServer, RigOptions, grouped
-from rigfit.views.check import better_json, show_better
+from rigfit.cli.options import Json, LlamaServer, RequestOptions, RigOptions, ShellOption, grouped
 from rigfit.views.console import print_json
-from rigfit.views.plan import show_plan
-from runtime.check import check, improve, open_script
+from rigfit.views.plan import SYSTEM_SHELL
 from runtime.engine.llama_server import find_llama_server, read_engine
+
+_OWN_OPTIONS = ("--ctx", "--goal", "--depth", "--acceptance", "--margin", "--no-verify")
+
+
+class CheckOptions(RequestOptions):
+    """The command says the rest."""
+
+    left_out = tuple(row.flag for row in REQUEST_OPTIONS if row.flag not in _OWN_OPTIONS)
 
 
 def register(app: typer.Typer) -> None:
@@ -26,56 +32,78 @@ def register(app: typer.Typer) -> None:
 @grouped
 def _check(
     rig: RigOptions,
+    request: CheckOptions,
     args: Annotated[
         list[str] | None, typer.Argument(metavar="[-- LLAMA-SERVER-ARGS]", help="The command, after `--`.")
     ] = None,
     script: Annotated[
-        str | None, typer.Option("--script", metavar="FILE", help="A launch script. It is read, never run.")
+        str | None,
+        typer.Option(
+            "--script",
+            metavar="FILE",
+            help="A script, systemd unit, Compose file, llama-swap or router configuration. It is read, never run.",
+        ),
+    ] = None,
+    entry: Annotated[
+        str | None, typer.Option("--entry", metavar="NAME", help="One model of a file that launches several.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option("--model", metavar="MODEL", help="Stands in for the model that the command names.")
+        list[str] | None,
+        typer.Option("--model", metavar="[NAME=]MODEL", help="Repeatable: stands in for a model that is not here."),
     ] = None,
-    depth: Annotated[
-        str | None, typer.Option("--depth", metavar="N", help="Predict the speed with N tokens in the context.")
-    ] = None,
-    margin: Annotated[
-        str | None, typer.Option("--margin", metavar="SIZE", help="Left free on each GPU, in place of the allowance.")
-    ] = None,
-    no_verify: Annotated[bool, typer.Option("--no-verify", help="Estimate only: skip the engine's count.")] = False,
+    explain: Annotated[bool, typer.Option("--explain", help="Show each device's memory, and every note.")] = False,
+    shell: ShellOption = None,
     llama_server: LlamaServer = None,
     as_json: Json = False,
 ) -> None:
-    """Report on a llama-server command or launch script: memory, speed and mistakes."""
+    """Report on a llama-server command or launch file, and offer a better one for --ctx and --goal."""
+    # The readers bring parsers that no other command needs.
+    from fit.check.cards import CARD_VARIABLES
+    from fit.check.files.launch_file import read_words
+    from fit.check.verdict_json import command_json, several_json
+    from rigfit.views.check import show_check, show_several
+    from runtime.check.better import improve
+    from runtime.check.judging import StandIns, check
+    from runtime.check.opening import Disk, open_launch_file
+
     if bool(args) == (script is not None):
         raise InputError(
             "Give either --script FILE, or llama-server's arguments: rigfit check -- -m model.gguf -ngl 99"
         )
-    invocation = read_words(args or ()) if script is None else open_script(script)
-    request = Request(margin=None if margin is None else parse_size(margin, "--margin"), verify=not no_verify)
-    tokens = _depth(depth)
+    wishes = request.resolve()
+    described = rig.gpu or rig.rig_file  # this shell's masks are for this machine's cards
+    variables = {name: value for name, value in os.environ.items() if not (described and name in CARD_VARIABLES)}
+    if script is None:
+        launches = read_words(args or (), variables, Disk(), entry)
+    else:
+        launches = open_launch_file(script, variables, entry)
 
     def find_rig(servers: Sequence[str]) -> Rig:
         return replace(rig, rpc=list(dict.fromkeys([*servers, *(rig.rpc or ())]))).resolve(llama_server)
 
-    checked = check(
-        invocation, find_rig, read_engine(find_llama_server(llama_server)), request, model=model, depth=tokens
-    )
-    better = None if script is None else improve(checked, tokens)
-    if as_json:
-        print_json(checked.plan.to_dict() | ({} if script is None else {"better": better and better_json(better)}))
+    stand_ins = StandIns(*_stand_ins(model or (), [server.name for server in launches.servers], entry))
+    verdict = check(launches, find_rig, read_engine(find_llama_server(llama_server)), wishes, stand_ins)
+    checked, *others = verdict.checks
+    if others and as_json:
+        print_json(several_json(verdict))
+    elif others:
+        show_several(verdict, explain=explain)
+    elif as_json:
+        print_json(command_json(checked, improve(checked), shell or SYSTEM_SHELL))
     else:
-        show_plan(checked.plan, command=False)
-        if script is not None:
-            show_better(better, checked.plan)
-    raise typer.Exit(0 if checked.plan.fits else 1)
+        show_check(checked, improve(checked), explain=explain, shell=shell or SYSTEM_SHELL)
+    raise typer.Exit(0 if verdict.fits else 1)
 
 
-def _depth(text: str | None) -> int | None:
-    if text is None or text.strip() == "0":
-        return text if text is None else 0
-    try:
-        if isinstance(tokens := parse_context(text), int):
-            return tokens
-    except InputError:
-        pass
-    raise InputError(f"--depth: {text[:40]!r} is not a number of tokens, such as 0, 4096 or 32k.")
+def _stand_ins(values: Sequence[str], names: Collection[str], entry: str | None) -> tuple[dict[str, str], str | None]:
+    """Return the models that `--model` gives by name, and the one that it gives for the others."""
+    by_name, otherwise = {}, None
+    for value in values:
+        name, has_name, source = value.partition("=")
+        if has_name and name in names:
+            by_name[name] = source
+        elif not has_name or re.search(r"[/\\:]", name) or os.path.exists(value):  # noqa: PTH110 (never raises)
+            otherwise = value
+        elif entry is None:
+            raise InputError(f"--model: the launch has no model called {name[:80]!r}. It has {', '.join(names)}.")
+    return by_name, otherwise

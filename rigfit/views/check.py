@@ -1,43 +1,178 @@
-"""The better command that `rigfit check --script` offers."""
+"""The report of `rigfit check`: the verdict, the speed and what to do, and only then the detail."""
 
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from rich.console import RenderableType
 from rich.text import Text
 
+from fit.check.editing import Change
+from fit.check.offer import Offer
+from fit.check.verdict import Checked, Verdict
+from fit.codes import Code
+from fit.findings import Finding, Severity
+from fit.hardware.rig import HOST
 from fit.plan import Plan
-from rigfit.views.console import console
+from fit.quoting import Shell, command_text
+from fit.stack import Stack
+from fit.units import show_size
+from rigfit.views.console import console, plain, print_trimmed
+from rigfit.views.findings import findings_list
 from rigfit.views.plan import show_plan
-from runtime.check import Better
+from rigfit.views.stack import stack_tables
 
-WORTH_CHANGING = 1.02
-
-
-def _gains(better: Better) -> tuple[float, float]:
-    after, before = better.plan.speed, better.before
-    return after.decode_tps / before.decode_tps, after.prefill_tps / before.prefill_tps
+_LONGEST_FLAG = 32  # in the list of changes; the command has it whole
+_IN_THE_VERDICT = (Code.DOES_NOT_FIT, Code.FIT_WOULD_CHANGE)
+_NOTES_UP_FRONT = (Code.CARDS_HIDDEN, Code.CONTEXT_PER_SLOT, Code.UNKNOWN_VALUE, Code.LOADED_TOGETHER)
 
 
-def better_json(better: Better) -> dict[str, object]:
-    decode, prefill = _gains(better)
-    return better.plan.to_dict() | {"decode_gain": round(decode, 3), "prefill_gain": round(prefill, 3)}
-
-
-def show_better(better: Better | None, checked: Plan) -> None:
+def show_check(checked: Checked, offer: Offer | None, *, explain: bool, shell: Shell) -> None:
+    plan = checked.plan
+    _print(_verdict(checked))
+    _print(_what_to_do(checked, offer))
+    remaining = [finding for finding in plan.findings if finding not in checked.obstacles]
+    if not explain:
+        _print(_listed(finding for finding in remaining if _is_up_front(finding)))
     out = console()
-    out.print()
-    if better is None:
-        out.print("rigfit has no plan for these settings on this rig. `rigfit plan` says why, and what would fit.")
-        return
-    decode, prefill = _gains(better)
-    if not checked.fits:
-        heading = "A command that fits, with your other flags kept"
-    elif max(decode, prefill) < WORTH_CHANGING:
-        heading = "rigfit finds nothing faster. Its own command, with your other flags kept"
+    if offer and offer.changes:
+        out.print(command_text(offer.command, shell, out.width), soft_wrap=True)
+        out.print()
+    if explain:
+        out.print(Text("Your command, in detail", "bold"))
+        show_plan(replace(plan, findings=tuple(remaining)), explain=True, command=False)
     else:
-        heading = "A better command, with your other flags kept"
-    out.print(Text(heading, style="bold"))
-    if checked.fits:
-        out.print(f"Predicted gain: {decode:.2f}× in decode and {prefill:.2f}× in prefill (modelled).")
-    out.print()
-    known = set(checked.findings)
-    show_plan(replace(better.plan, findings=tuple(found for found in better.plan.findings if found not in known)))
+        out.print("--explain shows the memory on each device, and every note.")
+    if explain and offer and offer.changes and not offer.after.obstacles:
+        out.print(Text("\nThe changed command, in detail", "bold"))
+        new = tuple(finding for finding in offer.after.plan.findings if finding not in plan.findings)
+        show_plan(replace(offer.after.plan, findings=new), explain=True, command=False)
+
+
+def show_several(verdict: Verdict, *, explain: bool) -> None:
+    stack = verdict.stack
+    obstacles = [_named(checked, finding) for checked in verdict.checks for finding in checked.obstacles]
+    _print([_verdict_on_several(verdict), *_listed(obstacles)])
+    everything = Stack(stack.rig, tuple(checked.member for checked in verdict.checks))
+    _print([next(stack_tables(everything))])
+    if len(stack.members) > 1:
+        _print(list(stack_tables(stack))[1:])
+    findings = list(stack.findings if len(stack.members) > 1 else stack.notes)
+    for checked in verdict.checks:
+        own = (finding for finding in checked.plan.findings if finding not in checked.obstacles)
+        shown = (finding for finding in own if explain or finding.severity is not Severity.NOTE)
+        findings += [_named(checked, finding) for finding in shown]
+    _print(_listed(findings))
+    console().print("--entry NAME checks one model alone, and offers a better command for it.")
+
+
+def _print(section: Iterable[RenderableType]) -> None:
+    out, renderables = console(), list(section)
+    for renderable in renderables:
+        print_trimmed(out, renderable)
+    if renderables:
+        out.print()
+
+
+def _listed(findings: Iterable[Finding]) -> list[RenderableType]:
+    ranked = sorted(findings, key=lambda finding: list(Severity).index(finding.severity), reverse=True)
+    return [findings_list(ranked)] if ranked else []
+
+
+def _named(checked: Checked, finding: Finding) -> Finding:
+    return replace(finding, message=f"{checked.process.name}: {finding.message}")
+
+
+def _is_up_front(finding: Finding) -> bool:
+    if finding.code in _IN_THE_VERDICT:
+        return False
+    return finding.code in _NOTES_UP_FRONT or finding.severity is not Severity.NOTE
+
+
+def _basis(verified: bool) -> str:
+    return "counted by llama.cpp" if verified else "estimated"
+
+
+def _verdict(checked: Checked) -> Iterator[RenderableType]:
+    plan, settings = checked.plan, checked.plan.launch.settings
+    slots = f" × {settings.n_parallel}" if settings.streams > 1 else ""
+    subject = plain(f" ({_basis(plan.verified)}): {plan.job.model.name[:60]}, context {settings.n_ctx_seq}{slots}")
+    if checked.obstacles:
+        yield Text("Will not start as it is written", "bold red")
+        yield from _listed(checked.obstacles)
+        yield Text(f"Once that is mended, it {'has' if plan.fits else 'lacks'} the memory{subject}")
+    elif plan.fits and plan.job.engine.fork:
+        yield Text.assemble(("Has the memory in mainline llama.cpp", "bold yellow"), subject)
+    else:
+        yield Text.assemble(("Fits", "bold green") if plan.fits else ("Does not fit", "bold red"), subject)
+    if plan.fits:
+        yield Text(f"{_speeds(plan)} (modelled, at depth {plan.speed.depth}).")
+    for use in plan.devices:
+        if use.shortfall_bytes:
+            where = "RAM" if use.name == HOST else f"{use.name} ({use.description})"
+            yield Text(plain(f"{where} is short by {show_size(use.shortfall_bytes)}."))
+    yield from _listed(finding for finding in plan.findings if finding.code == Code.FIT_WOULD_CHANGE)
+
+
+def _speeds(plan: Plan) -> str:
+    decode, prefill = (
+        "-".join(f"{rate:.0f}" if rate >= 10 else f"{rate:.2g}" for rate in bounds)
+        for bounds in (plan.speed.decode_range, plan.speed.prefill_range)
+    )
+    return f"Decode {decode} t/s, prefill {prefill} t/s"
+
+
+def _what_to_do(checked: Checked, offer: Offer | None) -> Iterator[RenderableType]:
+    goal = checked.plan.job.request.goal
+    if offer is None:
+        if not checked.plan.job.engine.fork:
+            yield Text("No placement has room for these settings. Try a smaller --ctx, or see `rigfit plan`.")
+        return
+    context = offer.after.plan.launch.settings.n_ctx_seq
+    if not checked.plan.fits:
+        heading = "A command that has room"
+    elif offer.is_faster:
+        heading = f"A better command for {goal}"
+    elif offer.has_other_context:
+        heading = f"A command for a context of {context}"
+    elif offer.changes:
+        yield Text(f"rigfit finds nothing faster for {goal}. Mended, with your other flags kept", "bold")
+    else:
+        yield Text(f"rigfit finds nothing faster for {goal}, with your other flags kept.")
+    if offer.is_better or offer.has_other_context:
+        yield Text(f"{heading}, with your other flags kept", "bold")
+        gains = f": {offer.decode_gain:.2f}× and {offer.prefill_gain:.2f}× yours" if checked.plan.fits else ""
+        yield Text(f"{_speeds(offer.after.plan)}{gains} (modelled).")
+    if offer.has_other_context:
+        yield Text(f"Its context is {context} tokens, where yours is {checked.plan.launch.settings.n_ctx_seq}.")
+    yield from (Text(plain(f"  {_change(change)}")) for change in offer.changes)
+
+
+def _change(change: Change) -> str:
+    before, after = _short(change.before), _short(change.after)
+    if not before:
+        return f"add    {after}"
+    return f"change {before}  to  {after}" if after else f"remove {before}"
+
+
+def _short(flags: str) -> str:
+    if len(flags) <= _LONGEST_FLAG:
+        return flags
+    rules = len(re.findall(r"=(?:CPU|[A-Za-z]+[0-9])", flags))
+    if rules:
+        return f"-ot ({rules} {'rule' if rules == 1 else 'rules'})"
+    return f"{flags[: _LONGEST_FLAG - 3]}..."
+
+
+def _verdict_on_several(verdict: Verdict) -> Text:
+    count, names = len(verdict.checks), [member.name for member in verdict.stack.members]
+    if verdict.sets == 1:
+        subject = f"{count} models, loaded together"
+    elif len(names) == 1 and verdict.sets == count:
+        subject = f"{count} models, loaded one at a time"
+    else:
+        subject = f"{count} models. Of those that are loaded together, {', '.join(names)} leave the least room"
+    if not verdict.starts:
+        return Text.assemble(("Will not start as it is written", "bold red"), plain(f": {subject}"))
+    word = ("Fits", "bold green") if verdict.fits else ("Does not fit", "bold red")
+    return Text.assemble(word, plain(f" ({_basis(verdict.verified)}): {subject}"))

@@ -1,0 +1,271 @@
+"""The reader of PowerShell scripts."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+from fit.check.files.powershell_syntax import Token, is_group, source_of, split_at, statements_of, tokens_of
+from fit.check.files.powershell_values import Value, Values, items_of, name_of, text_of, truth_of
+from fit.check.files.process import Process, Started, base_name, folder_of, joined
+from fit.check.files.reading import Reading, cannot_know
+from fit.check.files.unknown import is_unknown, unknown
+from fit.check.files.windows import split_command_line
+from fit.codes import Code
+from fit.findings import error
+
+_SWITCHES = ("wait", "nonewwindow", "passthru", "parent", "leaf", "resolve", "force", "usenewenvironment")
+_LOOPS = ("while", "for", "do", "foreach")
+
+
+class _Exit(Exception):
+    pass
+
+
+class _Return(Exception):
+    pass
+
+
+def read_powershell(text: str, parent: Process, reading: Reading) -> Started:
+    if match := re.search(r"`[^\S\r\n]+\r?$", text, re.MULTILINE):
+        line = text.count("\n", 0, match.start()) + 1
+        message = f"Line {line} has a space after its backtick, so the command ends there."
+        finding = error(Code.BROKEN_CONTINUATION, message, "Take the space out. It is read here as if you had.")
+        parent = replace(parent, findings=(*parent.findings, finding))
+    script = _Script(parent, reading)
+    with suppress(_Exit, _Return):
+        script.run(text, list(parent.words[1:]))
+    return Started(tuple(script.processes))
+
+
+def _bound(arguments: list[Value]) -> tuple[dict[str, Value], list[Value]]:
+    """Return a cmdlet's arguments: those with a parameter's name, and the others."""
+    named: dict[str, Value] = {}
+    others: list[Value] = []
+    pending = list(reversed(arguments))
+    while pending:
+        argument = pending.pop()
+        if not (isinstance(argument, str) and re.fullmatch(r"-[A-Za-z]\w*", argument)):
+            others.append(argument)
+        elif argument[1:].lower() in _SWITCHES and pending[-1:] not in (["True"], ["False"]):
+            named[argument[1:].lower()] = "True"
+        else:
+            named[argument[1:].lower()] = pending.pop() if pending else "True"
+    return named, others
+
+
+class _Script:
+    def __init__(self, parent: Process, reading: Reading) -> None:
+        self.processes: list[Process] = []
+        self._parent = parent
+        self._reading = reading
+        self._values = Values(parent, reading, self._statement)
+        self._variables = self._values.variables
+        self._functions: dict[str, list[Token]] = {}
+        self._arguments: list[Value] = []  # for the next `param`
+
+    def run(self, text: str, arguments: list[Value]) -> None:
+        self._arguments = arguments
+        self._block(tokens_of(re.sub(r"\r+\n?", "\n", text)))
+
+    def _block(self, tokens: tuple[Token, ...]) -> Value:
+        given: list[str] = []
+        for statement in statements_of(tokens):
+            given += items_of(self._statement(statement))
+        return given
+
+    def _statement(self, tokens: list[Token]) -> Value:
+        """Follow a statement, and return what it gives."""
+        while tokens and tokens[0].kind == "type":
+            tokens = tokens[1:]
+        if not tokens:
+            return []
+        first = tokens[0]
+        with self._reading.nested():
+            if first.kind == "variable" and {"=", "+="} & {token.source for token in tokens[1:3]}:
+                return self._assignment(tokens)
+            if first.kind == "variable" and len(tokens) == 3 and tokens[1].text.lower() in (".add", ".addrange"):
+                name = name_of(first.text)
+                self._variables[name] = self._values.added(self._variables.get(name, []), self._values.of(tokens[2:]))
+                return []
+            if first.source in ("&", "."):
+                return self._command(tokens[1:])
+            if first.kind in ("word", "sign") and not re.match(r"(?i)-?[0-9]|-not$|[!,]", first.text):
+                return self._keyword(first.text.lower(), tokens)
+            return self._values.of(tokens)
+
+    def _keyword(self, keyword: str, tokens: list[Token]) -> Value:
+        blocks = [token for token in tokens if is_group(token, "{")]
+        if keyword in ("exit", "throw"):
+            raise _Exit
+        if keyword == "return":
+            raise _Return
+        if keyword == "param" and len(tokens) > 1:
+            self._parameters(tokens[1])
+            return self._statement(tokens[2:])
+        if keyword == "function" and blocks:
+            self._functions[tokens[1].text.lower()] = tokens[2:]
+            return []
+        if keyword == "if":
+            return self._if(tokens)
+        if keyword == "switch" and blocks:
+            return self._switch(tokens[-2], blocks[0])
+        if keyword in _LOOPS and blocks:
+            return self._loop(tokens[1], blocks[0])
+        if keyword == "try" and blocks:
+            return self._block(blocks[0].inner)
+        if setting := re.match(r"(?i)\[(system\.)?environment\]::setenvironmentvariable", keyword):
+            name, value = [*items_of(self._values.of(tokens[1:2])), "", ""][:2]
+            self._variables[f"env:{name.lower()}"] = value
+        return [] if setting else self._command(tokens)
+
+    def _assignment(self, tokens: list[Token]) -> Value:
+        name = name_of(tokens[0].text)
+        if tokens[1].source not in ("=", "+="):  # of a member or an item
+            self._variables[name] = unknown(f"{tokens[0].source} (changed on line {tokens[0].line})")
+            return []
+        value = self._statement(tokens[2:])
+        if tokens[1].source == "+=":
+            value = self._values.added(self._variables.get(name, []), value)
+        self._variables[name] = value
+        return []
+
+    def _parameters(self, group: Token) -> None:
+        named, others = _bound(self._arguments)
+        for parameter in split_at([token for token in group.inner if token.kind != "end"], ","):
+            declaration, *default = split_at(parameter, "=")
+            if not declaration or declaration[-1].kind != "variable":
+                continue
+            name = name_of(declaration[-1].text)
+            if name in named:
+                self._variables[name] = named[name]
+            elif others:
+                self._variables[name] = others.pop(0)
+            elif default:
+                self._variables[name] = self._statement(default[0])
+            elif re.search(r"(?i)\[switch\]|\[\]\]", source_of(declaration)):
+                self._variables[name] = []
+            else:
+                self._variables.pop(name, None)
+
+    def _tested(self, group: Token) -> Value:
+        self._values.testing = True
+        value = self._values.of([group])
+        self._values.testing = False
+        return value
+
+    def _if(self, tokens: list[Token]) -> Value:
+        for clause in split_at(tokens[1:], "elseif", "else"):
+            if not clause:
+                break
+            condition = f"`{clause[0].source[:80]}` on line {clause[0].line}"
+            if len(clause) == 1 or self._reading.decide(truth_of(self._tested(clause[0])), condition):
+                return self._block(clause[-1].inner)
+        return []
+
+    def _switch(self, subject: Token, body: Token) -> Value:
+        value = text_of(self._tested(subject)).lower()
+        clauses = [token for token in body.inner if token.kind != "end"]
+        labels = [label.text.lower() for label in clauses[::2]]
+        if (self._reading.entry or "").lower() in labels:
+            value = (self._reading.entry or "").lower()
+        for label, block in zip(labels, clauses[1::2], strict=False):
+            matches = None if is_unknown(value) else value == label
+            condition = f"`{subject.source[:80]}` being {label[:40]} on line {subject.line}"
+            if label == "default" or self._reading.decide(matches, condition):
+                self._parent = replace(self._parent, name=label)
+                return self._block(block.inner)
+        return []
+
+    def _loop(self, head: Token, body: Token) -> Value:
+        """Follow `foreach` over each item, and any other loop once: what that changes becomes unknown."""
+        variable, *source = split_at(list(head.inner), "in")
+        if source and variable:
+            for item in items_of(self._statement(source[0])):
+                self._variables[name_of(variable[0].text)] = item
+                self._block(body.inner)
+            return []
+        before = dict(self._variables)
+        self._block(body.inner)
+        for name in [name for name, value in self._variables.items() if before.get(name) != value]:
+            self._variables[name] = unknown(f"${name} (set in the loop on line {head.line})")
+        return []
+
+    def _command(self, tokens: list[Token]) -> Value:
+        if tokens and is_group(tokens[0], "{"):
+            return self._block(tokens[0].inner)
+        program, *arguments = self._values.arguments(tokens) or [""]
+        name = text_of(program).lower()
+        if name in self._functions:
+            return self._call(self._functions[name], arguments)
+        if name.endswith(".ps1") and not name.endswith("activate.ps1"):
+            with suppress(_Return):
+                self.run(self._reading.needed_file(self._process([]), text_of(program), "script"), arguments)
+            return []
+        result = self._cmdlet(name, *_bound(arguments))
+        if result is not None:
+            return result
+        words = [item for argument in (program, *arguments) for item in items_of(argument)]
+        if name.startswith("-") and self.processes:
+            self._continue_last(words, tokens[0].line)
+        elif not name.startswith("write-"):
+            self.processes.append(self._process(words))
+        return unknown(source_of(tokens))
+
+    def _continue_last(self, words: list[str], line: int) -> None:
+        message = f"The flags on line {line} never reach llama-server: the command has ended before them."
+        finding = error(Code.BROKEN_CONTINUATION, message, "End each line with a backtick. It is read as if you had.")
+        last = self.processes[-1]
+        self.processes[-1] = replace(last, words=(*last.words, *words), findings=(*last.findings, finding))
+
+    def _call(self, definition: list[Token], arguments: list[Value]) -> Value:
+        self._arguments = arguments
+        self._variables["args"] = [item for argument in arguments for item in items_of(argument)]
+        if len(definition) > 1:
+            self._parameters(definition[0])
+        with suppress(_Return):
+            return self._block(definition[-1].inner)
+        return unknown("What a function returns")
+
+    def _cmdlet(self, name: str, named: dict[str, Value], others: list[Value]) -> Value | None:
+        """Return what a cmdlet gives, or None if it is not one that is followed."""
+        paths = [text_of(named[key]) for key in ("path", "literalpath", "childpath") if key in named]
+        path, *more = [*paths, *map(text_of, others)] or [""]
+        directory = text_of(self._variables["pwd"])
+        if name in ("start-process", "start", "saps"):
+            self._start_process(named, others)
+        elif name in ("set-location", "cd", "push-location", "pushd"):
+            self._variables["pwd"] = joined(directory, path)
+        elif name in ("invoke-expression", "iex"):
+            if is_unknown(path[:1]):
+                raise cannot_know(path, "is run by Invoke-Expression")
+            self.run(text_of(named.get("command", path)), [])
+        elif name in ("remove-item", "set-item") and path.lower().startswith("env:"):
+            self._variables[path.lower().replace("\\", "")] = named.get("value", more)
+        elif name == "join-path":
+            return "\\".join([path.rstrip("\\/"), *more])
+        elif name == "split-path":
+            return base_name(path) if "leaf" in named else folder_of(path)
+        elif name in ("resolve-path", "get-location"):
+            return joined(directory, path or ".")
+        elif name == "test-path" and self._reading.files.exists(joined(directory, path)):
+            return "True"
+        else:
+            return None
+        return []
+
+    def _start_process(self, named: dict[str, Value], others: list[Value]) -> None:
+        """The items of -ArgumentList are joined with spaces, and get no quotes."""
+        program = named.get("filepath") or (others.pop(0) if others else "")
+        line = named.get("argumentlist") or named.get("args") or (others[0] if others else "")
+        process = self._process([text_of(program), *split_command_line(text_of(line))])
+        directory = joined(process.directory, text_of(named.get("workingdirectory", ".")))
+        self.processes.append(replace(process, directory=directory, background=named.get("wait") != "True"))
+
+    def _process(self, words: list[str]) -> Process:
+        self._reading.step(len(self._variables) // 100)
+        variables = {
+            name.removeprefix("env:").upper(): text_of(value)
+            for name, value in self._variables.items()
+            if name.startswith("env:") and value
+        }
+        return replace(self._parent, words=tuple(words), variables=variables, directory=text_of(self._variables["pwd"]))

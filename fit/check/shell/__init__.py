@@ -1,1 +1,0 @@
-"""Reading a launch script without running it."""

@@ -1,0 +1,57 @@
+"""A launch file, and the files beside it, read from disk."""
+
+import json
+import os
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+from fit.check.files.launch_file import Launches, read_launch_file
+from fit.check.files.reading import MOST_FILE_BYTES
+from gguf_tools.errors import InputError
+
+
+class Disk:
+    """The `Files` of this machine. A path may be written for Windows, or begin with ~."""
+
+    def read(self, path: str) -> str | None:
+        found = find(path)
+        try:
+            return _text_of(found) if found and stat.S_ISREG(found.stat().st_mode) else None
+        except OSError:
+            return None
+
+    def exists(self, path: str) -> bool:
+        return find(path) is not None
+
+    def names_in(self, folder: str) -> list[str]:
+        found = find(folder)
+        try:
+            return sorted(path.name for path in found.iterdir()) if found else []
+        except OSError:
+            return []
+
+
+def find(path: str) -> Path | None:
+    """Return the path as this machine spells it, or None if nothing is there."""
+    spellings = (os.path.expanduser(spelling) for spelling in (path, path.replace("\\", "/")))  # noqa: PTH111
+    return next((Path(spelling) for spelling in spellings if os.path.exists(spelling)), None)  # noqa: PTH110 (never raises)
+
+
+def open_launch_file(path: str, variables: Mapping[str, str], entry: str | None = None) -> Launches:
+    try:
+        text = _text_of(Path(path))
+    except (OSError, ValueError) as problem:
+        raise InputError(f"Cannot read the script {path}: {getattr(problem, 'strerror', problem)}.") from None
+    try:
+        return read_launch_file(text, str(Path(path).absolute()), variables, Disk(), entry)
+    except InputError as problem:
+        raise InputError(f"{path}: {problem}") from None
+
+
+def _text_of(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MOST_FILE_BYTES + 1)
+    if len(data) > MOST_FILE_BYTES:
+        raise InputError(f"{path} is too large to be a launch file. To plan for a model, use `rigfit plan`.")
+    return data.decode(json.detect_encoding(data), "replace")
