@@ -17,11 +17,22 @@ from scipy.optimize import least_squares
 
 from fit.hardware.rig import HOST, Family
 from fit.job import Job
-from fit.speed.constants import FITTED_FILE, KERNEL_PRIORS, PRIORS, Constants, Kernels, Shared
+from fit.speed.constants import (
+    FITTED_FILE,
+    KERNEL_PRIORS,
+    PORT_PRIORS,
+    PRIORS,
+    Constants,
+    Kernels,
+    Levers,
+    Port,
+    Shared,
+)
 from fit.speed.prediction import predict
-from fit.speed.processors import kernel_family
+from fit.speed.processors import kernel_family, port_of
 from fit.units import GIB
-from scripts.speed_runs import Run, read_runs
+from scripts.fit_levers import Gain, fit_levers, gain_of, report_gains, show_gains
+from scripts.speed_runs import Pair, Run, read_pairs, read_runs
 
 Vector = NDArray[np.float64]
 
@@ -29,10 +40,10 @@ FOLDS = 6
 # Standard deviations, in natural logarithms: of a rig's speeds around the model's, and of a constant around its prior.
 DECODE_NOISE, PREFILL_NOISE = 0.10, 0.20
 WITHIN_A_RIG = 0.5  # of that noise
-FAMILY_SPREAD = Kernels(bandwidth=0.10, unpack=0.25, kernel_us=0.30, matmul=0.30, attention=0.30)
+FAMILY_SPREAD = Kernels(bandwidth=0.10, unpack=0.25, kernel_us=0.30, matmul=0.30, attention=0.30, expert_tile=0.7)
 SHARED_SPREAD, SHARE_SPREAD = 0.35, 0.12
-SHARES = ("bandwidth", "ram_bandwidth", "expert_reads", "link_bandwidth")  # of a peak, so never above MOST_SHARE
-MOST_SHARE = 0.97
+SHARES = ("bandwidth", "ram_bandwidth", "expert_reads", "card_expert_reads", "link_bandwidth")
+MOST_SHARE = 0.97  # those are shares of a peak
 RANGE = (10, 90)  # percentiles of the held-out errors
 
 
@@ -46,21 +57,30 @@ class Result:
 
 
 def constants_at(logs: Vector) -> Constants:
-    """Scale each prior by the exponential of its entry: first the shared ones, then each family's."""
+    """Scale each prior by the exponential of its entry: first the shared ones, then each family's and port's."""
     factors = iter(np.exp(logs))
     shared = Shared(*(float(prior * next(factors)) for prior in PRIORS.shared))
     kernels = {name: Kernels(*(float(prior * next(factors)) for prior in own)) for name, own in KERNEL_PRIORS.items()}
-    return Constants(kernels, shared)
+    ports = {name: Kernels(*(float(prior * next(factors)) for prior in own)) for name, own in PORT_PRIORS.items()}
+    return Constants(kernels, shared, ports=ports)
 
 
 def score(run: Run, constants: Constants) -> Result:
     families = {kernel_family(gpu.card) for gpu in run.rig.gpus}
-    return _score(run, constants.shared, frozenset((family, constants.kernels[family]) for family in families))
+    ports = {port for gpu in run.rig.gpus if (port := port_of(gpu))}
+    return _score(
+        run,
+        constants.shared,
+        frozenset((family, constants.kernels[family]) for family in families),
+        frozenset((port, constants.ports[port]) for port in ports),
+    )
 
 
 @lru_cache(maxsize=8192)  # most steps of the fit change a family that this run does not have
-def _score(run: Run, shared: Shared, kernels: frozenset[tuple[Family, Kernels]]) -> Result:
-    constants, given = Constants(dict(kernels), shared), (Job(run.model, run.rig), run.launch)
+def _score(
+    run: Run, shared: Shared, kernels: frozenset[tuple[Family, Kernels]], ports: frozenset[tuple[Port, Kernels]]
+) -> Result:
+    constants, given = Constants(dict(kernels), shared, ports=dict(ports)), (Job(run.model, run.rig), run.launch)
     decode = run.decode_tps and predict(*given, run.depth, constants=constants).decode_tps / run.decode_tps
     prefill = run.prefill_tps and (
         predict(*given, run.prompt_depth, prompt=run.prompt, constants=constants).prefill_tps / run.prefill_tps
@@ -80,10 +100,11 @@ def _misses(ratios: Sequence[float | None], noise: float) -> list[float]:
 def fit_constants(runs: Sequence[Run]) -> Constants:
     """Return the most probable constants, given their priors and these runs."""
     by_rig = {name: [run for run in runs if run.rig_name == name] for name in sorted({run.rig_name for run in runs})}
-    names = [*Shared._fields, *Kernels._fields * len(KERNEL_PRIORS)]
-    priors = [*PRIORS.shared, *(prior for kernels in KERNEL_PRIORS.values() for prior in kernels)]
+    names = [*Shared._fields, *Kernels._fields * len(KERNEL_PRIORS), *["factor"] * len(Kernels._fields) * len(Port)]
+    classes = [*KERNEL_PRIORS.values(), *PORT_PRIORS.values()]
+    priors = [*PRIORS.shared, *(prior for kernels in classes for prior in kernels)]
     shared_spreads = [SHARE_SPREAD if name in SHARES else SHARED_SPREAD for name in Shared._fields]
-    spreads = np.array([*shared_spreads, *FAMILY_SPREAD * len(KERNEL_PRIORS)])
+    spreads = np.array([*shared_spreads, *FAMILY_SPREAD * len(classes)])
     most = [math.log(MOST_SHARE / prior) if name in SHARES else 5 for name, prior in zip(names, priors, strict=True)]
 
     def residuals(logs: Vector) -> Vector:
@@ -98,14 +119,19 @@ def fit_constants(runs: Sequence[Run]) -> Constants:
     return constants_at(least_squares(residuals, np.zeros(len(names)), bounds=(-5, most), ftol=1e-3).x)
 
 
-def held_out(runs: Sequence[Run], folds: int = FOLDS) -> list[Result]:
-    """Predict every run with constants that were fitted without its rig."""
-    rigs = sorted({run.rig_name for run in runs})
-    results = []
-    for fold in range(folds):
-        constants = fit_constants([run for run in runs if run.rig_name not in rigs[fold::folds]])
-        results += [score(run, constants) for run in runs if run.rig_name in rigs[fold::folds]]
-    return sorted(results, key=lambda result: runs.index(result.run))
+def held_out(runs: Sequence[Run], pairs: Sequence[Pair] = (), folds: int = FOLDS) -> tuple[list[Result], list[Gain]]:
+    """Predict every run and pair with constants that were fitted without any run or pair of its rig."""
+    rigs = sorted({run.rig_name for run in runs} | {pair.rig_name for pair in pairs})
+    results: list[Result] = []
+    gains: list[Gain] = []
+    for left_out in (rigs[fold::folds] for fold in range(folds)):
+        constants = fit_constants([run for run in runs if run.rig_name not in left_out])
+        constants = fit_levers([pair for pair in pairs if pair.rig_name not in left_out], constants)
+        results += [score(run, constants) for run in runs if run.rig_name in left_out]
+        gains += [gain_of(pair, constants) for pair in pairs if pair.rig_name in left_out]
+    results.sort(key=lambda result: runs.index(result.run))
+    gains.sort(key=lambda gain: pairs.index(gain.pair))
+    return results, gains
 
 
 def median_error(ratios: Sequence[float | None]) -> float:
@@ -126,6 +152,7 @@ def _report(title: str, results: Sequence[Result]) -> None:
     kinds: dict[str, Callable[[Run], bool]] = {
         "all runs": lambda run: True,
         "all on GPUs": lambda run: not _uses_ram(run),
+        "pipelined prompts": lambda run: run.launch.pipelined and run.prompt > run.launch.settings.ubatch,
         "GPUs and RAM": lambda run: _uses_ram(run) and bool(run.rig.gpus),
         "CPU only": lambda run: not run.rig.gpus,
     }
@@ -134,7 +161,8 @@ def _report(title: str, results: Sequence[Result]) -> None:
         own = [result for result in results if belongs(result.run)]
         columns = ([result.decode for result in own], [result.prefill for result in own])
         decode, prefill = (f"{median_error(ratios):4.0%} ({sum(map(bool, ratios))})" for ratios in columns)
-        print(f"  {kind:14} decode {decode:12} prefill {prefill}")
+        worst = max(abs(ratio - 1) for ratio in columns[0] if ratio)
+        print(f"  {kind:18} decode {decode:12} at worst {worst:4.0%}   prefill {prefill}")
 
 
 def _show_rows(results: Sequence[Result]) -> None:
@@ -147,13 +175,16 @@ def _show_rows(results: Sequence[Result]) -> None:
 
 
 def _write(constants: Constants) -> None:
-    def rounded(values: Kernels | Shared) -> dict[str, float]:
+    def rounded(values: Kernels | Shared | Levers) -> dict[str, float]:
         return {name: float(f"{value:.3g}") for name, value in values._asdict().items()}
 
     stored = {
         "format": 1,
         "shared": rounded(constants.shared),
         "kernels": {family.value: rounded(kernels) for family, kernels in constants.kernels.items()},
+        "ports": {port.value: rounded(kernels) for port, kernels in constants.ports.items()},
+        "levers": rounded(constants.levers),
+        "columns": {family.value: round(column, 3) for family, column in constants.columns.items()},
         "decode_range": constants.decode_range,
         "prefill_range": constants.prefill_range,
     }
@@ -165,14 +196,17 @@ def main() -> None:
     parser.add_argument("--rows", action="store_true", help="show every run's held-out error")
     parser.add_argument("--write", action="store_true", help=f"store the constants in {FITTED_FILE.name}")
     options = parser.parse_args()
-    runs = read_runs()
-    results = held_out(runs)
+    runs, pairs = read_runs(), read_pairs()
+    results, gains = held_out(runs, pairs)
     decode_range, prefill_range = _range([r.decode for r in results]), _range([r.prefill for r in results])
-    constants = replace(fit_constants(runs), decode_range=decode_range, prefill_range=prefill_range)
+    constants = replace(fit_levers(pairs, fit_constants(runs)), decode_range=decode_range, prefill_range=prefill_range)
     if options.rows:
         _show_rows(results)
+        show_gains(gains)
     _report("Held out by rig", results)
     _report("In the fit", [score(run, constants) for run in runs])
+    report_gains("Held out by rig", gains)
+    report_gains("In the fit", [gain_of(pair, constants) for pair in pairs])
     print(f"\nFour held-out runs in five: decode {decode_range}, prefill {prefill_range} times the prediction")
     if options.write:
         _write(constants)

@@ -1,4 +1,4 @@
-"""The published runs in speed_data/, each as a model, a rig and a launch."""
+"""The published runs and pairs of runs in speed_data/, each as a model, a rig and a launch."""
 
 import csv
 from dataclasses import dataclass, replace
@@ -9,8 +9,11 @@ from typing import Any
 from fit.check.command_launch import launch_of
 from fit.hardware.gpu_spec import describe_cards
 from fit.hardware.rig import Host, Rig
+from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.read_args import read_command
+from fit.llamacpp.tensor_split import tensor_placement
+from fit.request import Request
 from fit.units import GIB
 from gguf_tools import families
 from gguf_tools.builder import build
@@ -20,6 +23,7 @@ from gguf_tools.types import type_named
 DATA = Path(__file__).with_name("speed_data")
 ANY_HOST = "51.2/8"  # for a run that is all on GPUs
 CONTEXT = 65536
+_LEVERS = {"-sm": "tensor split", "--spec-type": "drafting", "--moe-cache-cpu-share": "expert cache"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,22 @@ class Run:
     published_gib: float | None
 
 
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """Two runs that differ by one lever. A gain is the second one's speed over the first one's."""
+
+    rig_name: str
+    label: str
+    lever: str
+    job: Job
+    before: Launch
+    after: Launch
+    depth: int
+    decode_gain: float
+    prefill_gain: float | None
+    prompt: int
+
+
 def _rows(name: str) -> list[dict[str, str]]:
     lines = (DATA / name).read_text(encoding="utf-8").splitlines()
     return list(csv.DictReader(line for line in lines if not line.startswith("#")))
@@ -46,26 +66,66 @@ def read_runs() -> list[Run]:
     return [_run(row) for row in _rows("runs.csv")]
 
 
+def read_pairs() -> list[Pair]:
+    return [_pair(row) for row in _rows("pairs.csv")]
+
+
 def _run(row: dict[str, str]) -> Run:
-    bandwidth, cores, *link = (row["ram"] or ANY_HOST).split("/")
-    gpus = describe_cards(row["gpus"].split(";")).gpus
-    gpus = tuple(replace(gpu, link_gbs=float(link[0])) for gpu in gpus) if link else gpus
-    rig = Rig(gpus, Host(2048 * GIB, float(bandwidth), int(cores)))
-    model = shaped_model(row["model"], row["types"])
-    decode, prefill, gib = (float(row[key]) if row[key] else None for key in ("decode", "prefill", "gib"))
+    job = _job(row)
     return Run(
         rig_name=row["rig"],
-        label=f"{row['gpus']}, {row['model']} {row['args']}".strip(),
-        model=model,
-        rig=rig,
-        launch=launch_of(read_command(row["args"].split()), model, rig),
+        label=f"{row['gpus']} {row['backend']}, {row['model']} {row['args']}".strip(),
+        model=job.model,
+        rig=job.rig,
+        launch=_launch(job, row["args"]),
         depth=int(row["depth"]),
-        decode_tps=decode,
-        prefill_tps=prefill,
+        decode_tps=_number(row["decode"]),
+        prefill_tps=_number(row["prefill"]),
         prompt=int(row["prompt"] or 0),
         prompt_depth=int(row["prompt_depth"] or 0),
-        published_gib=gib,
+        published_gib=_number(row["gib"]),
     )
+
+
+def _pair(row: dict[str, str]) -> Pair:
+    job = replace(_job(row), request=Request(acceptance=_number(row["acceptance"])))
+    return Pair(
+        rig_name=row["rig"],
+        label=f"{row['gpus']} {row['backend']}, {row['model']} {row['args']} + {row['lever']}",
+        lever=_LEVERS[row["lever"].split()[0]],
+        job=job,
+        before=_launch(job, row["args"]),
+        after=_launch(job, f"{row['args']} {row['lever']}"),
+        depth=int(row["depth"]),
+        decode_gain=float(row["decode_after"]) / float(row["decode_before"]),
+        prefill_gain=float(row["prefill_after"]) / float(row["prefill_before"]) if row["prompt"] else None,
+        prompt=int(row["prompt"] or 0),
+    )
+
+
+def _number(cell: str) -> float | None:
+    return float(cell) if cell else None
+
+
+def _job(row: dict[str, str]) -> Job:
+    bandwidth, cores, *link = (row["ram"] or ANY_HOST).split("/")
+    gpus = describe_cards(row["gpus"].split(";")).gpus
+    if row["backend"]:
+        gpus = tuple(replace(gpu, name=f"{row['backend']}{index}") for index, gpu in enumerate(gpus))
+    if link == ["nvlink"]:
+        gpus = tuple(replace(gpu, nvlink=True) for gpu in gpus)
+    elif link:
+        gpus = tuple(replace(gpu, link_gbs=float(link[0])) for gpu in gpus)
+    rig = Rig(gpus, Host(2048 * GIB, float(bandwidth), int(cores)))
+    return Job(shaped_model(row["model"], row["types"]), rig)
+
+
+def _launch(job: Job, args: str) -> Launch:
+    command = read_command(args.split())
+    if command.split_mode != "tensor":
+        return launch_of(command, job.model, job.rig)
+    launch = launch_of(replace(command, split_mode="layer"), job.model, job.rig)
+    return replace(launch, placement=tensor_placement(job.model, launch.placement.devices, command.tensor_split))
 
 
 @cache

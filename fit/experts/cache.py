@@ -14,9 +14,10 @@ from fit.units import MIB, round_up
 from gguf_tools.model import Model, Tensor
 
 MOST_ZERO_SLOTS = 64
-# The assumed hit rate is the cached fraction to this power: 23% for an eighth, 38% for a quarter. One model's traces
-# give 67% and 81% (llama.cpp pull request 27861), but the rate depends on the model and on the text.
-HIT_RATE_POWER = 0.7
+# The odds of a hit are this many times those of a random expert being cached. Six rates of two Qwen models give 9 to
+# 15 (llama.cpp pull request 27861; kekzl/imp pull request 1374), and one of DeepSeek V4 gives about 3.
+HIT_ODDS = 10.0
+HIT_ODDS_RANGE = (3.0, 15.0)
 _BANKS = ("gate_up", "gate", "up", "down")
 
 
@@ -85,11 +86,11 @@ def smallest_cache(model: Model, placement: Placement, settings: Settings) -> in
     return round_up(math.floor(max(needs)) + 1, MIB) if needs else 0
 
 
-def assumed_hit_rate(model: Model, group: CacheGroup) -> float:
-    """Return a cautious hit rate, for when none was measured."""
+def assumed_hit_rate(model: Model, group: CacheGroup, odds: float = HIT_ODDS) -> float:
+    """Return the hit rate that published runs suggest, for when none was measured."""
     if group.slots < len(group.layers) * model.experts_used:
         return 0.0  # the layers evict each other's experts before the next token comes
-    return math.pow(group.fraction, HIT_RATE_POWER)
+    return odds * group.fraction / (odds * group.fraction + 1 - group.fraction)
 
 
 def _spare_slots(model: Model, settings: Settings) -> int:

@@ -7,6 +7,7 @@ from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
 from fit.placement import Placement, split_layers
+from gguf_tools.drafters import DrafterKind, drafter_kind
 from gguf_tools.model import Model
 
 DRAFT_TOKENS = 3  # the default of --spec-draft-n-max (common/common.h)
@@ -27,7 +28,6 @@ _ROLLS_BACK = frozenset({
     "kimi-k31", "lfm2", "lfm2moe", "lfm3", "nemotron_h", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen4exp",
 })
 # fmt: on
-_ASSISTANT = "gemma4-assistant"
 
 
 class SpecType(StrEnum):
@@ -42,7 +42,6 @@ class SpecType(StrEnum):
 _SPEC_TYPES = {kind.value: kind for kind in SpecType} | dict.fromkeys(
     ("draft-dflash2", "draft-dspark", "draft-lilicorr"), SpecType.DFLASH
 )
-_BY_ARCHITECTURE = {"dflash": SpecType.DFLASH, "eagle3": SpecType.EAGLE3, _ASSISTANT: SpecType.MTP}
 
 
 def runs_mtp(model: Model) -> bool:
@@ -58,10 +57,8 @@ def spec_type_for(draft: Model | None) -> SpecType:
     """Return how the engine drafts with this file, or with the model's own NextN blocks if there is none."""
     if draft is None:
         return SpecType.MTP
-    if draft.architecture in _BY_ARCHITECTURE:
-        return _BY_ARCHITECTURE[draft.architecture]
-    has_trunk = any(tensor.layer == 0 for tensor in draft.tensors)  # a small model may have NextN blocks of its own
-    return SpecType.MTP if runs_mtp(draft) and not has_trunk else SpecType.SIMPLE
+    kind = drafter_kind(draft)
+    return SpecType(kind.spec_type) if kind else SpecType.SIMPLE
 
 
 def drafter_of(settings: Settings) -> SpecType | None:
@@ -85,7 +82,7 @@ def rolls_back(model: Model, kind: SpecType) -> bool:
 
 def shares_cache(draft: Model) -> bool:
     """Return whether it attends to the target's cache, and has none of its own (llama-model.cpp, create_memory)."""
-    return draft.architecture == _ASSISTANT
+    return drafter_kind(draft) is DrafterKind.ASSISTANT
 
 
 def with_drafting(job: Job, settings: Settings, tokens: int) -> Settings:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,15 @@ class Kernels(NamedTuple):
     kernel_us: float  # the fixed cost of one small kernel
     matmul: float  # the rate of batched quantized products
     attention: float  # the rate of batched flash attention
+    expert_tile: float  # each expert's product costs as much as if it had this many more tokens
+
+
+class Port(StrEnum):
+    """Kernels other than a card's own, which are those of CUDA, ROCm or Metal."""
+
+    VULKAN_ON_NVIDIA = "vulkan-on-nvidia"
+    VULKAN = "vulkan"
+    SYCL = "sycl"
 
 
 class Shared(NamedTuple):
@@ -38,10 +48,11 @@ class Shared(NamedTuple):
     routing_evenness: float = 0.25  # the shape of the gamma distribution of experts' popularity; smaller is more skewed
     tile_tokens: float = 32.0  # a batched product costs as much as if it had this many more tokens
     activation_passes: float = 3.0  # how often a batch's inputs and outputs cross a card's memory, per product
+    card_expert_reads: float = 0.9  # the share of a card's bandwidth that is left for experts
 
 
 class Levers(NamedTuple):
-    """What drafting and tensor split cost. They are fitted to pairs of runs, with and without one of them."""
+    """What drafting, tensor split and the expert cache cost. They are fitted to pairs of runs, with and without one."""
 
     draft_token_us: float = 700.0  # the host's work for each drafted token: sampling twice, and one more graph
     batch_kernels: float = 0.1  # what each further token adds to a small kernel; one token's kernels are also fused
@@ -49,24 +60,36 @@ class Levers(NamedTuple):
     all_reduce_us: float = 25.0  # its fixed cost between two cards, with NCCL or the engine's own kernel
     butterfly_us: float = 80.0  # the fixed cost of one round of copies and additions, where there is neither
     all_reduce_gbs: float = 8.0  # the most that passes through RAM, however fast the links are
+    expert_all_reduce: float = 2.0  # how many times the bytes of a dense block's are summed after experts
+    step_evenness: float = 0.5  # as `Shared.routing_evenness`, for the few tokens of one decoding step
+    cache_layer_us: float = 60.0  # looking up one layer's experts in the cache, and merging the CPU's results
+    cache_prefill: float = 0.5  # the share of a cached expert's upload that a prompt saves
 
 
 # From Ampere on, GeForce cards count FP32 twice per integer unit, which halves `unpack` and `matmul`.
+# An expert's tile is as wide as the whole ubatch allows: 128 tokens with tensor cores (ggml-cuda/mmq.cuh).
 # Pascal has no CUDA graphs and no tensor cores; the P100 lacks dp4a too (ggml-cuda/mmq.cu, common.cuh).
 KERNEL_PRIORS: Mapping[Family, Kernels] = {
-    Family.PASCAL: Kernels(0.70, 0.090, 5.0, 1.2, 0.35),
-    Family.PASCAL_FP16: Kernels(0.65, 0.065, 6.0, 1.1, 0.5),
-    Family.VOLTA: Kernels(0.85, 0.130, 2.6, 3.4, 2.0),
-    Family.TURING: Kernels(0.85, 0.130, 2.6, 3.6, 2.0),
-    Family.AMPERE: Kernels(0.88, 0.100, 2.2, 2.8, 1.7),
-    Family.ADA: Kernels(0.92, 0.080, 1.7, 3.0, 1.6),
-    Family.HOPPER: Kernels(0.85, 0.070, 1.8, 3.0, 4.0),
-    Family.BLACKWELL: Kernels(0.87, 0.080, 1.6, 2.8, 1.7),
-    Family.AMD: Kernels(0.78, 0.060, 3.2, 1.0, 0.5),
-    Family.APPLE: Kernels(0.85, 0.060, 3.5, 0.7, 0.5),
-    Family.OTHER: Kernels(0.65, 0.050, 4.0, 0.8, 0.4),
+    Family.PASCAL: Kernels(0.70, 0.090, 5.0, 1.2, 0.35, 40),
+    Family.PASCAL_FP16: Kernels(0.65, 0.065, 6.0, 1.1, 0.5, 40),
+    Family.VOLTA: Kernels(0.85, 0.130, 2.6, 3.4, 2.0, 96),
+    Family.TURING: Kernels(0.85, 0.130, 2.6, 3.6, 2.0, 128),
+    Family.AMPERE: Kernels(0.88, 0.100, 2.2, 2.8, 1.7, 128),
+    Family.ADA: Kernels(0.92, 0.080, 1.7, 3.0, 1.6, 128),
+    Family.HOPPER: Kernels(0.85, 0.070, 1.8, 3.0, 4.0, 128),
+    Family.BLACKWELL: Kernels(0.87, 0.080, 1.6, 2.8, 1.7, 96),
+    Family.AMD: Kernels(0.78, 0.060, 3.2, 1.0, 0.5, 48),
+    Family.APPLE: Kernels(0.85, 0.060, 3.5, 0.7, 0.5, 24),
+    Family.OTHER: Kernels(0.65, 0.050, 4.0, 0.8, 0.4, 48),
 }
 
+
+# A port's figures are factors on those of the card's family.
+PORT_PRIORS: Mapping[Port, Kernels] = {
+    Port.VULKAN_ON_NVIDIA: Kernels(0.98, 1.0, 1.0, 0.8, 0.7, 1.0),
+    Port.VULKAN: Kernels(1.0, 1.0, 1.0, 1.0, 0.8, 1.0),
+    Port.SYCL: Kernels(1.0, 1.0, 1.0, 1.0, 1.0, 1.0),
+}
 
 # What each further token of a small batch adds to a product, as a share of unpacking its weights for one token.
 # Metal's kernels share almost nothing between tokens.
@@ -81,6 +104,7 @@ class Constants:
     prefill_range: tuple[float, float] = (0.6, 1.4)
     levers: Levers = field(default_factory=Levers)
     columns: Mapping[Family, float] = field(default_factory=lambda: COLUMN_PRIORS)
+    ports: Mapping[Port, Kernels] = field(default_factory=lambda: PORT_PRIORS)
 
 
 PRIORS = Constants(KERNEL_PRIORS, Shared())
@@ -96,4 +120,5 @@ def fitted() -> Constants:
         tuple(stored["prefill_range"]),
         Levers(**stored["levers"]),
         {Family(name): column for name, column in stored["columns"].items()},
+        {Port(name): Kernels(**values) for name, values in stored["ports"].items()},
     )

@@ -43,7 +43,7 @@ class Step:
         With several users the rest goes on waiting for the others. On the one rig that was published, a gain of 1.7
         fell to 1.08 with two users, and to 1.0 with four.
         """
-        return 1 / self.users
+        return 1 / self.users**2
 
     def verifying(self, seconds: Seconds) -> float:
         """Return what an item of the model costs for each token that is written."""

@@ -9,7 +9,7 @@ from fit.hardware.rig import HOST, Calibration
 from fit.job import Job
 from fit.launch import Settings
 from fit.llamacpp.draft import SpecType
-from fit.llamacpp.limits import NO_MATMUL_TYPES
+from fit.llamacpp.fallback import attention_falls_to_cpu, multiplies
 from fit.llamacpp.offload import prompt_device
 from fit.speed.constants import Constants, fitted
 from fit.speed.drafting import Seconds, step_of
@@ -108,16 +108,15 @@ class OpCosts:
 
     def decode_share(self, tensor: Tensor) -> float:
         """Return the part of a tensor that is read for each token that is written."""
-        return self._for_each_token(tensor, lambda tokens: self.read_share(tensor, tokens))
+        return self._for_each_token(tensor, lambda tokens: self._step_share(tensor, tokens))
 
     def read_share(self, tensor: Tensor, tokens: float) -> float:
-        """Return the part of a tensor that this many tokens read between them."""
-        if tensor.role is not Role.EXPERT:
-            return 1.0
-        # Some experts are far more popular than others, so even a large ubatch leaves many unused.
-        used = self._model.used_share
-        evenness = self.constants.shared.routing_evenness * _breadth(self._model)
-        return 1 - (1 - used) * math.pow(1 + (tokens - 1) * used / evenness, -evenness)
+        """Return the part of a tensor that this many tokens of a prompt read between them."""
+        return _share_read(self._model, tensor, tokens, self.constants.shared.routing_evenness)
+
+    def _step_share(self, tensor: Tensor, tokens: float) -> float:
+        """Return the same for the tokens of one decoding step."""
+        return _share_read(self._model, tensor, tokens, self.constants.levers.step_evenness)
 
     def upload(self, size: float, device: str) -> float:
         """Return the time to copy weights from RAM to a card."""
@@ -156,7 +155,8 @@ class OpCosts:
         return self.step.guessing(seconds) / len([layer for layer in self._model.layers if layer.nextn])
 
     def _price_tensor(self, tensor: Tensor, device: str) -> Time:
-        if tensor.type.name in NO_MATMUL_TYPES and len(tensor.shape) > 1 and self.job.rig.gpus:
+        card = self._gpus.get(self._for_prompts(device))
+        if card and len(tensor.shape) > 1 and not multiplies(card.backend, tensor.type):
             return self._price_on_cpu(tensor, device)
         decode = self._for_each_token(tensor, lambda tokens: self._product(tensor, device, tokens))
         if tensor.role is Role.OUTPUT:  # only a prompt's last token needs logits
@@ -167,7 +167,7 @@ class OpCosts:
 
     def _product(self, tensor: Tensor, device: str, tokens: int) -> float:
         """Return the time to multiply the tokens of one step. Many tokens upload weights, as a prompt does."""
-        touched = self.read_share(tensor, tokens)
+        touched = self._step_share(tensor, tokens)
         worker = self._worker_for_ram(tokens) if device == HOST else device
         each = tokens * self.read_share(tensor, 1) / touched
         seconds = self._processor(worker).few_tokens(tensor, each) * touched
@@ -179,11 +179,11 @@ class OpCosts:
         return self._processor(worker).batch(tensor, self.tokens * self.read_share(tensor, 1) / touched) * touched
 
     def _price_on_cpu(self, tensor: Tensor, device: str) -> Time:
-        """Return the time of a type that no card multiplies. Kept on a card, it is copied back for every use."""
+        """Return the time of a type that the card refuses. Kept on the card, it is copied back for every use."""
         copy = 0.0 if device == HOST else self.upload(tensor.size, device)
 
         def step(tokens: int) -> float:
-            product = self._processors[HOST].few_tokens(tensor) * self.read_share(tensor, tokens)
+            product = self._processors[HOST].few_tokens(tensor) * self._step_share(tensor, tokens)
             return product + 2 * self._split(device, HOST, tokens) + copy
 
         per_ubatch = self._batch(tensor, HOST) + 2 * self._split(self._for_prompts(device), HOST, self.tokens) + copy
@@ -195,10 +195,10 @@ class OpCosts:
 
         decode = self._guessing(step) if layer.nextn else self.step.verifying(step)
         keeper = device if self._settings.offload_cache else HOST
-        worker = self._for_prompts(keeper)
+        worker = HOST if self._attends_on_cpu(layer, device) else self._for_prompts(keeper)
         per_ubatch = kernels * self._processor(self._for_prompts(device)).kernel_s
         if worker != keeper:
-            per_ubatch += self.upload(self._cache_bytes(layer, self._depth), worker)
+            per_ubatch += self.upload(self._cache_bytes(layer, self._depth), keeper if worker == HOST else worker)
         prefill = per_ubatch / self.tokens + heads * self._attend_in_batch(layer, self._processor(worker))
         return self._calibrated(decode, device, prefill, worker)
 
@@ -208,9 +208,17 @@ class OpCosts:
         cells = _visible(layer, self._depth)
         read = self._cache_bytes(layer, self._depth) + tokens * self._score_bytes(layer, cells)
         read += (1 + tokens) * layer.state_bytes  # it is read once, and written for each token
-        attention = heads * self._processor(keeper).attend(read, _attention_flops(layer, cells), tokens)
+        worker = HOST if self._attends_on_cpu(layer, device) else keeper
+        attention = heads * self._processor(worker).attend(read, _attention_flops(layer, cells), tokens)
+        if worker != keeper:
+            attention += self.upload(heads * self._cache_bytes(layer, self._depth), keeper)
         growth = 1 + self.constants.levers.batch_kernels * (min(tokens, VECTOR_COLUMNS) - 1)
-        return kernels * self._processor(device).kernel_s * growth + attention + 2 * self._split(device, keeper, tokens)
+        return kernels * self._processor(device).kernel_s * growth + attention + 2 * self._split(device, worker, tokens)
+
+    def _attends_on_cpu(self, layer: Layer, device: str) -> bool:
+        """Return whether the card refuses this attention, so that the block's cache is copied back for each use."""
+        card = self._gpus.get(self._for_prompts(device))
+        return card is not None and attention_falls_to_cpu(card.backend, layer, self._settings, self.job.engine)
 
     def _price_drafter(self, draft: Model) -> Time:
         """Return the time of a drafter that is a file of its own, on one device."""
@@ -275,7 +283,7 @@ class OpCosts:
 
     def _processor(self, device: str) -> Processor:
         if device not in self._processors:
-            self._processors[device] = card_processor(self._gpus[device].card, self.constants)
+            self._processors[device] = card_processor(self._gpus[device], self.constants)
         return self._processors[device]
 
     def _calibrated(self, decode: float, decoder: str, prefill: float, prefiller: str) -> Time:
@@ -284,6 +292,14 @@ class OpCosts:
             decode * (factors.cpu_decode if decoder == HOST else factors.gpu_decode),
             prefill * (factors.cpu_prefill if prefiller == HOST else factors.gpu_prefill),
         )
+
+
+def _share_read(model: Model, tensor: Tensor, tokens: float, evenness: float) -> float:
+    """Some experts are far more popular than others, so even a large ubatch leaves many unused."""
+    if tensor.role is not Role.EXPERT:
+        return 1.0
+    used, shape = model.used_share, evenness * _breadth(model)
+    return 1 - (1 - used) * math.pow(1 + (tokens - 1) * used / shape, -shape)
 
 
 def _breadth(model: Model) -> float:

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 
 from fit.hardware.numa import reach
-from fit.hardware.rig import Card, Family, Host
+from fit.hardware.rig import Backend, Card, Family, Gpu, Host
 from fit.launch import Settings
-from fit.speed.constants import Constants
+from fit.speed.constants import Constants, Kernels, Port
 from fit.speed.quants import effort
 from fit.units import GB
 from gguf_tools.model import Role, Tensor
@@ -24,6 +24,7 @@ CPU_OPERATION_US = 1.3  # on one thread: measured as what SmolLM2-135M takes bey
 # One thread reads experts as fast as dense weights (measured on granite-3.1-1b-a400m). The loss comes from threads
 # waiting for each other, and the published runs that show it have about this many.
 THREADS_FOR_WHOLE_LOSS = 8
+OVERSUBSCRIBED = 1.7  # twice too many threads halved one rig's decode (miminashi/llm-server-ops)
 CPU_ATTENTION = 0.35  # F16 dot products, as a share of the rate of quantized ones
 
 
@@ -45,6 +46,7 @@ class Processor:
     kernel_s: float
     column: float  # what each further token of a small batch adds to the unpacking
     tile_tokens: float = 0.0
+    expert_tile_tokens: float = 0.0
     activation_passes: float = 0.0
 
     def reading(self, tensor: Tensor) -> float:
@@ -68,7 +70,8 @@ class Processor:
         flops = 2 * tensor.elements * (effort(tensor.type).cpu_prefill if self.is_cpu else 1.0)
         once = self.few_tokens(tensor)
         activations = tokens * sum(tensor.shape[:2]) * math.prod(tensor.shape[2:]) * F32_BYTES * self.activation_passes
-        product = slowest(once, flops * (tokens + self.tile_tokens) / self.matmul_flops)
+        tile_tokens = self.expert_tile_tokens if tensor.role is Role.EXPERT else self.tile_tokens
+        product = slowest(once, flops * (tokens + tile_tokens) / self.matmul_flops)
         return min(tokens * once, product + activations / self.read_bytes)
 
     def attend(self, cache_bytes: float, flops: float, tokens: int) -> float:
@@ -83,19 +86,30 @@ def kernel_family(card: Card) -> Family:
     return Family.VOLTA if card.compute_capability == (8, 0) else card.family
 
 
-def card_processor(card: Card, constants: Constants) -> Processor:
+def port_of(gpu: Gpu) -> Port | None:
+    """Return None for a card that runs its maker's own kernels."""
+    if gpu.backend is Backend.VULKAN:
+        return Port.VULKAN_ON_NVIDIA if gpu.card.compute_capability else Port.VULKAN
+    return Port.SYCL if gpu.backend is Backend.SYCL else None
+
+
+def card_processor(gpu: Gpu, constants: Constants) -> Processor:
+    card = gpu.card
     kernels, flops = constants.kernels[kernel_family(card)], card.fp32_tflops * 1e12
+    if port := port_of(gpu):
+        kernels = Kernels(*(own * factor for own, factor in zip(kernels, constants.ports[port], strict=True)))
     read_bytes = card.bandwidth_gbs * GB * kernels.bandwidth
     return Processor(
         is_cpu=False,
         read_bytes=read_bytes,
-        expert_read_bytes=read_bytes,
+        expert_read_bytes=read_bytes * constants.shared.card_expert_reads,
         unpacked_weights=flops * kernels.unpack,
         matmul_flops=flops * kernels.matmul,
         attention_flops=flops * kernels.attention,
         kernel_s=kernels.kernel_us * MICROSECOND,
         column=constants.columns[kernel_family(card)],
         tile_tokens=constants.shared.tile_tokens,
+        expert_tile_tokens=kernels.expert_tile,
         activation_passes=constants.shared.activation_passes,
     )
 
@@ -107,7 +121,7 @@ def host_processor(host: Host, settings: Settings, constants: Constants) -> Proc
     expert_gbs = ram_gbs * shared.expert_reads ** min(1, (cores - 1) / (THREADS_FOR_WHOLE_LOSS - 1))
     flops = batch_cores * shared.core_gflops * 1e9
     # Threads that outnumber the logical CPUs take turns, and every operation waits for the last of them.
-    turns = max(1.0, settings.threads / (THREADS_PER_CORE * max(1, within.cores)))
+    turns = max(1.0, settings.threads / (THREADS_PER_CORE * max(1, within.cores))) ** OVERSUBSCRIBED
     return Processor(
         is_cpu=True,
         read_bytes=GB / slowest(1 / ram_gbs, 1 / (cores * shared.core_gbs)) / turns,

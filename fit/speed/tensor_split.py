@@ -86,21 +86,24 @@ def sliced_work(costs: OpCosts, launch: Launch) -> list[tuple[Work, str, Time]]:
     in_ram = frozenset(name for name, device in placement.moved.items() if device == HOST)
     stages = _stages(costs.job.model, costs.graph, len(gpus), placement.layer_devices.count(HOST), in_ram)
     shares = card_shares(placement)
-    all_reduce = {nextn: _all_reduce(costs, gpus, nextn=nextn) for nextn in (False, True)}
     work = []
     for stage, count in stages.items():
         work += [(kind, card, time.times(count)) for kind, card, time in _slowest_slices(costs, stage, gpus, shares)]
-        work.append((Work.ALL_REDUCES, "", all_reduce[stage.nextn].times(count * stage.all_reduces)))
+        work.append((Work.ALL_REDUCES, "", _all_reduce(costs, gpus, stage).times(count * stage.all_reduces)))
     busy = sum(time.decode for _, _, time in work)
     work.append((Work.LAUNCHES, "", Time(slowest(busy, _launching(costs, gpus)) - busy)))
     return work
 
 
-def _all_reduce(costs: OpCosts, gpus: Sequence[Gpu], *, nextn: bool) -> Time:
-    def seconds(tokens: float) -> float:
-        return all_reduce_seconds(gpus, tokens * costs.job.model.embedding_length, costs.constants)
+def _all_reduce(costs: OpCosts, gpus: Sequence[Gpu], stage: _Stage) -> Time:
+    width = float(costs.job.model.embedding_length)
+    if any(tensor.role is Role.EXPERT for tensor, _ in stage.tensors):
+        width *= costs.constants.levers.expert_all_reduce
 
-    decode = costs.step.guessing(seconds) if nextn else costs.step.verifying(seconds)
+    def seconds(tokens: float) -> float:
+        return all_reduce_seconds(gpus, tokens * width, costs.constants)
+
+    decode = costs.step.guessing(seconds) if stage.nextn else costs.step.verifying(seconds)
     return costs.on_cards(Time(decode, seconds(costs.tokens) / costs.tokens))
 
 
