@@ -45,6 +45,10 @@ class Code(StrEnum):
     FEED_FORWARD_IN_RAM = "feed-forward-in-ram", "Feed-forward weights are in RAM, so that attention stays on a GPU."
     LAYERS_IN_RAM = "layers-in-ram", "The first layers and their cache are in RAM."
     PIPELINE_OFF = "pipeline-off", "A rule that moves nothing turns off pipelining, whose buffers would not fit."
+    DRAFTING = "drafting", "The launch drafts tokens, and its speed rests on this share of them being accepted."
+    TENSOR_SPLIT = "tensor-split", "Each tensor is split over several cards, which read it at the same time."
+    SHORT_PROMPTS_ON_CPU = "short-prompts-on-cpu", "Prompts too short to pay for uploading weights stay on the CPU."
+    NGRAM_DRAFTS = "ngram-drafts", "N-gram drafts would speed up replies that repeat their prompt."
     EXPERT_CACHE = "expert-cache", "The plan uses llama.cpp's experimental cache of experts on a GPU."
     EXPERT_CACHE_UNUSED = "expert-cache-unused", "The expert cache is on, but no layer can use it."
 
@@ -179,5 +183,6 @@ class Code(StrEnum):
     DECODE_SHORTFALL = "decode-shortfall", "Decode ran well below the predicted speed."
     PREFILL_SHORTFALL = "prefill-shortfall", "Prefill ran well below the predicted speed."
     CALIBRATED = "calibrated", "A calibration was stored, and later plans on this rig use it."
+    RATES_STORED = "rates-stored", "The acceptance or the hit rate was stored, and later plans of this model use it."
     NOT_CALIBRATED = "not-calibrated", "No calibration was stored, since it would not be true of the rig."
     NOT_SAVED = "not-saved", "The fastest settings that tuning found were not saved."

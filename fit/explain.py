@@ -9,6 +9,8 @@ from fit.findings import Finding, error, warning
 from fit.hardware.numa import choose_numa
 from fit.hardware.rig import HOST, Backend
 from fit.hardware.rpc import remote_findings
+from fit.levers.findings import drafting_finding, lever_reasons
+from fit.llamacpp.draft import SpecType, spec_type_for
 from fit.memory.allowance import own_allowance
 from fit.memory.breakdown import Counts, EngineAbortError, NoCountError
 from fit.memory.estimate import is_familiar
@@ -66,6 +68,7 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
         message = f"{', '.join(others)}: counted as CUDA would. That backend may differ, so the allowance is larger."
         yield Finding(Code.NOT_CUDA, message)
     yield from _idle_parts(plan)
+    yield from drafting_finding(plan)
     yield from remote_findings(job.rig, plan.launch.placement)
     yield from job.rig.findings
 
@@ -76,7 +79,7 @@ def _idle_parts(plan: Plan) -> Iterator[Finding]:
     if settings.moe_cache and not cache_shares(model, plan.launch.placement, settings.moe_cache):
         message = "The expert cache holds nothing: no layer on a GPU has all of its experts in RAM."
         yield warning(Code.EXPERT_CACHE_UNUSED, message, "Add --cpu-moe or --n-cpu-moe, or leave it out.")
-    plain_draft = not settings.rollback_tokens  # EAGLE3 and its like have vocabularies of their own
+    plain_draft = spec_type_for(draft) is SpecType.SIMPLE  # EAGLE3 and its like have vocabularies of their own
     if draft and plain_draft and abs(draft.vocab_size - model.vocab_size) > _VOCABULARY_TOLERANCE:
         message = f"The draft model has {draft.vocab_size} tokens and the model {model.vocab_size}, so it cannot draft."
         yield warning(Code.DRAFT_VOCABULARY, message, "Use a small model of the same family.")
@@ -99,6 +102,7 @@ def choice_findings(plan: Plan) -> Iterator[Finding]:
     """Yield the reasons for what the planner chose."""
     yield from _card_reasons(plan)
     yield from _weight_reasons(plan)
+    yield from lever_reasons(plan)
     yield from _setting_reasons(plan)
 
 
@@ -145,13 +149,6 @@ def _weight_reasons(plan: Plan) -> Iterator[Finding]:
     if placement.rules and all(placement.home(model.by_name[name]) == to for name, to in placement.moved.items()):
         yield Finding(
             Code.PIPELINE_OFF, "The -ot rule moves nothing. It turns off pipelining, whose buffers would not fit."
-        )
-    if plan.speed.hit_rate is not None:
-        source = "as you measured" if plan.job.request.moe_hit_rate is not None else "a cautious assumption"
-        size = show_size(plan.launch.settings.moe_cache)
-        message = f"{size} of VRAM caches experts, at a hit rate of {plan.speed.hit_rate:.0%} ({source})."
-        yield Finding(
-            Code.EXPERT_CACHE, f"{message} llama.cpp calls this cache experimental; --moe-cache 0 turns it off."
         )
 
 

@@ -6,6 +6,7 @@ from fit.hardware.rig import Rig
 from fit.launch import Settings
 from fit.llamacpp.engine import Engine
 from fit.request import Request
+from fit.text_rates import TextRates
 from gguf_tools.model import Model
 
 
@@ -19,6 +20,7 @@ class Job:
     draft: Model | None = None
     adapters: tuple[Model, ...] = ()
     sidecar: Model | None = None  # a drafter that lies beside the model, and that nobody asked for
+    measured: TextRates = field(default_factory=TextRates)
 
     def with_sidecar(self) -> "Job":
         """Return the job as if `--draft` had named its sidecar, so that a preset keeps that file."""

@@ -49,4 +49,6 @@ def speed_json(speed: Speed) -> dict[str, object]:
         "depth": speed.depth,
         "bottleneck": speed.bottleneck,
         "hit_rate": speed.hit_rate,
+        "acceptance": speed.acceptance,
+        "limit": speed.limit and speed.limit.value,
     }

@@ -20,6 +20,7 @@ from runtime.engine.findings import count_findings
 from runtime.engine.install import build_findings
 from runtime.models.opening import model_findings, open_model
 from runtime.models.sidecars import find_sidecar
+from runtime.models.text_rates import stored_text_rates
 from runtime.rigs.numa import numa_findings
 from runtime.rigs.resolve import with_devices
 
@@ -39,6 +40,7 @@ def prepare_job(source: str | Model, rig: Rig, request: Request, engine: Engine,
         draft=open_model(request.draft, "drafter") if request.draft else None,
         adapters=tuple(open_model(path, "adapter") for path in request.loras),
         sidecar=find_sidecar(model) if may_draft else None,
+        measured=stored_text_rates(model),
     )
     if request.mtp and job.sidecar and spec_type_for(job.sidecar) is SpecType.MTP:
         return job.with_sidecar()

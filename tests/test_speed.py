@@ -1,3 +1,4 @@
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -13,9 +14,11 @@ from fit.speed.constants import fitted
 from fit.speed.op_costs import OpCosts
 from fit.speed.prediction import predict
 from fit.speed.time import Time
+from fit.speed.time_breakdown import Limit
 from fit.units import GIB, MIB
+from scripts.fit_levers import errors, gain_of
 from scripts.fit_speed import held_out, median_error, score
-from scripts.speed_runs import read_runs, shaped_model
+from scripts.speed_runs import read_pairs, read_runs, shaped_model
 
 DENSE = shaped_model("llama3-8b", "Q4_K")
 MOE = shaped_model("gpt-oss-120b", "Q8_0 MXFP4 MXFP4 Q8_0")
@@ -37,14 +40,26 @@ def with_links(rig, link_gbs):
     return replace(rig, gpus=tuple(replace(gpu, link_gbs=link_gbs) for gpu in rig.gpus))
 
 
+def on_backend(rig, backend):
+    return replace(rig, gpus=tuple(replace(gpu, name=f"{backend}{index}") for index, gpu in enumerate(rig.gpus)))
+
+
 def test_the_shipped_constants_predict_the_published_runs():
     results = [score(run, fitted()) for run in read_runs()]
     assert median_error([result.decode for result in results]) < 0.10
     assert median_error([result.prefill for result in results]) < 0.25
 
 
+def test_the_shipped_constants_predict_the_published_gains():
+    misses = errors([gain_of(pair, fitted()).decode for pair in read_pairs()])
+    assert statistics.median(misses) < 0.12
+    assert max(misses) < 0.35
+
+
 def test_a_fit_predicts_rigs_that_it_did_not_see():
-    assert median_error([result.decode for result in held_out(read_runs(), folds=2)]) < 0.15
+    results, gains = held_out(read_runs(), read_pairs(), folds=2)
+    assert median_error([result.decode for result in results]) < 0.15
+    assert median_error([gain.decode for gain in gains]) < 0.12
 
 
 def test_the_shapes_have_the_published_sizes():
@@ -124,6 +139,19 @@ def test_the_bottleneck_is_named():
     assert "from disk" in speed(MOE, rig_of("RTX 4090"), "-cmoe", paged_bytes=20 * GIB).bottleneck
 
 
+@pytest.mark.parametrize(
+    ("model", "args", "link_gbs", "limit"),
+    [
+        (DENSE, "", 32, Limit.CARD),
+        (MOE, "-cmoe", 32, Limit.RAM_BANDWIDTH),
+        (MOE, "-cmoe -t 2", 32, Limit.CORES),
+        (MOE, "-cmoe --moe-cache-mib 8000", 4, Limit.LINK),
+    ],
+)
+def test_the_limit_is_the_part_of_the_rig_that_holds_decode_back(model, args, link_gbs, limit):
+    assert speed(model, with_links(rig_of("RTX 4090"), link_gbs), args).limit is limit
+
+
 def test_calibration_scales_its_own_kind_of_work():
     rig = rig_of("RTX 4090")
     before, after = (speed(MOE, replace(rig, calibration=c), "-cmoe") for c in (None, Calibration(cpu_decode=2)))
@@ -178,9 +206,47 @@ def test_a_type_that_no_card_multiplies_runs_on_the_cpu():
     assert ternary.decode_tps < 0.5 * speed(DENSE, rig_of("RTX 3090")).decode_tps
 
 
-def test_a_measured_hit_rate_replaces_the_cautious_one():
+def test_work_that_one_backend_refuses_runs_on_another():
+    ternary, rig = shaped_model("llama3-8b", "TQ2_0"), rig_of("RTX 3090")
+    assert speed(ternary, rig).cpu_share_decode > 0.9
+    assert speed(ternary, on_backend(rig, "Vulkan")).cpu_share_decode == 0
+
+
+def test_attention_that_the_card_refuses_is_slow_at_depth():
+    odd = replace(DENSE, layers=tuple(replace(layer, key_size=160, value_size=160) for layer in DENSE.layers))
+    refused, plain = (speed(odd, rig_of("RTX 3090"), args, 8192) for args in ("-fa on", "-fa off"))
+    assert refused.decode_tps < 0.2 * plain.decode_tps
+
+
+def test_a_backend_has_its_own_speed_class():
+    rig = rig_of("RTX 4090")
+    assert speed(DENSE, on_backend(rig, "Vulkan")).prefill_tps < 0.9 * speed(DENSE, rig).prefill_tps
+
+
+def test_only_the_last_card_of_a_pipeline_overlaps_the_others():
+    one, two, four = (speed(DENSE, rig_of(f"{n}xRTX 3090"), prompt=16384).prefill_tps for n in (1, 2, 4))
+    assert two / one == pytest.approx(1.9, abs=0.1)
+    assert four / one == pytest.approx(1.3, abs=0.1)
+
+
+# Cached share and hit rate, from llama.cpp pull request 27861 and kekzl/imp pull request 1374.
+@pytest.mark.parametrize(("share", "published"), [(0.063, 0.366), (0.125, 0.67), (0.25, 0.81), (0.38, 0.894)])
+def test_the_assumed_hit_rate_is_near_the_published_ones(share, published):
+    model = shaped_model("qwen3-30b", "Q4_K")
+    experts = sum(tensor.size for tensor in model.tensors if "_exps" in tensor.name)
+    args = f"-cmoe --moe-cache-mib {round(experts * share / MIB)}"
+    assert speed(model, rig_of("RTX 4090"), args).hit_rate == pytest.approx(published, abs=0.09)
+
+
+def test_a_measured_hit_rate_replaces_the_assumed_one_and_narrows_the_range():
     args, rig = "-cmoe --moe-cache-mib 14500 --moe-cache-cpu-share 0.8", rig_of("RTX 4090")
-    assumed, measured = speed(MOE, rig, args), speed(MOE, rig, args, hit_rate=0.8)
-    assert 0.25 < assumed.hit_rate < 0.45
-    assert measured.hit_rate == pytest.approx(0.8)
-    assert measured.decode_tps > 1.5 * assumed.decode_tps
+    assumed, measured = speed(MOE, rig, args), speed(MOE, rig, args, hit_rate=0.4)
+    assert measured.hit_rate == pytest.approx(0.4)
+    assert assumed.decode_tps > 1.5 * measured.decode_tps
+    assert assumed.decode_range[0] / assumed.decode_tps < 0.8 * measured.decode_range[0] / measured.decode_tps
+
+
+def test_a_cache_that_displaces_experts_slows_prompts():
+    rig = rig_of("RTX 4090")
+    resident, cached = speed(MOE, rig, "-ncmoe 24"), speed(MOE, rig, "-cmoe --moe-cache-mib 19400")
+    assert 0.69 < cached.prefill_tps / resident.prefill_tps < 0.93  # the published losses

@@ -18,6 +18,7 @@ MOST_ZERO_SLOTS = 64
 # 15 (llama.cpp pull request 27861; kekzl/imp pull request 1374), and one of DeepSeek V4 gives about 3.
 HIT_ODDS = 10.0
 HIT_ODDS_RANGE = (3.0, 15.0)
+_LEAST_RATE = 0.001
 _BANKS = ("gate_up", "gate", "up", "down")
 
 
@@ -91,6 +92,12 @@ def assumed_hit_rate(model: Model, group: CacheGroup, odds: float = HIT_ODDS) ->
     if group.slots < len(group.layers) * model.experts_used:
         return 0.0  # the layers evict each other's experts before the next token comes
     return odds * group.fraction / (odds * group.fraction + 1 - group.fraction)
+
+
+def hit_odds(hit_rate: float, fraction: float) -> float:
+    """Return the odds with which a cache of this fraction of the experts has this hit rate."""
+    hit_rate = min(max(hit_rate, _LEAST_RATE), 1 - _LEAST_RATE)
+    return hit_rate / (1 - hit_rate) * (1 - fraction) / fraction
 
 
 def _spare_slots(model: Model, settings: Settings) -> int:

@@ -76,7 +76,10 @@ def step_of(job: Job, settings: Settings) -> Step:
     drafter, drafted = drafter_of(settings), settings.draft_tokens
     if drafter is None or job.engine.python:  # llama-cpp-python runs such a launch without its draft
         return Step()
-    low, acceptance, high = (mean_acceptance(first, drafted) for first in _FIRST_TOKEN[drafter])
+    chances = _FIRST_TOKEN[drafter]
+    if (measured := measured_first_token(job, drafter)) is not None:
+        chances = (chances[0] * measured / chances[1], measured, chances[2] * measured / chances[1])
+    low, acceptance, high = (mean_acceptance(first, drafted) for first in chances)
     if job.request.acceptance is not None:
         low = acceptance = high = job.request.acceptance
     repeats = 1.0
@@ -86,11 +89,26 @@ def step_of(job: Job, settings: Settings) -> Step:
     return Step(drafter, drafted, acceptance, (low, high), settings.streams, repeats)
 
 
+def drafter_name(job: Job, drafter: SpecType) -> str:
+    """Return the name under which a drafter's measured acceptance is kept."""
+    return f"{drafter} {job.draft.name}" if job.draft else drafter.value
+
+
+def measured_first_token(job: Job, drafter: SpecType) -> float | None:
+    return job.measured.first_token.get(drafter_name(job, drafter))
+
+
+def first_token_for(acceptance: float, drafted: int) -> float:
+    """Return the first token's chance with which drafts of this length have this acceptance."""
+    chances = [step / 1000 for step in range(1500)]  # above 1, the later tokens are certain too
+    return min(chances, key=lambda first: abs(mean_acceptance(first, drafted) - acceptance))
+
+
 def mean_acceptance(first: float, drafted: int) -> float:
     """Return accepted over drafted tokens. A token counts only if all those before it were accepted."""
     accepted, reached, chance = 0.0, 1.0, first
     for _ in range(drafted):
-        reached *= chance
+        reached *= min(1.0, chance)
         accepted += reached
         chance *= _EACH_FURTHER
     return accepted / drafted

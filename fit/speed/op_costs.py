@@ -102,6 +102,10 @@ class OpCosts:
         drafter = self._price_drafter(self.job.draft) if self.job.draft else Time()
         return Time(host + drafter.decode, drafter.prefill)
 
+    def refuses(self, tensor: Tensor, device: str) -> bool:
+        """Return whether this device is a card that leaves the tensor's product to the CPU."""
+        return device != HOST and len(tensor.shape) > 1 and not multiplies(self._gpus[device].backend, tensor.type)
+
     def on_cards(self, time: Time) -> Time:
         """Return a time with the correction that `rigfit bench` measured for the cards."""
         return Time(time.decode * self._calibration.gpu_decode, time.prefill * self._calibration.gpu_prefill)
@@ -155,8 +159,7 @@ class OpCosts:
         return self.step.guessing(seconds) / len([layer for layer in self._model.layers if layer.nextn])
 
     def _price_tensor(self, tensor: Tensor, device: str) -> Time:
-        card = self._gpus.get(self._for_prompts(device))
-        if card and len(tensor.shape) > 1 and not multiplies(card.backend, tensor.type):
+        if self.refuses(tensor, self._for_prompts(device)):
             return self._price_on_cpu(tensor, device)
         decode = self._for_each_token(tensor, lambda tokens: self._product(tensor, device, tokens))
         if tensor.role is Role.OUTPUT:  # only a prompt's last token needs logits

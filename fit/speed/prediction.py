@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from fit.experts.cache import CacheGroup, cache_groups
+from fit.experts.cache import HIT_ODDS, HIT_ODDS_RANGE, CacheGroup, cache_groups
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
@@ -73,10 +73,11 @@ def predict(
     limit, bottleneck = breakdown.bottleneck(short_of_cores=_short_of_cores(costs, settings, in_ram))
     low, high = _range(total.decode, constants.decode_range, spread)
     on_prose, on_code = costs.step.speed_range()
+    few_hits, many_hits = _hit_range(costs, groups, settings.moe_cpu_share, total.decode)
     return Speed(
         decode_tps=1 / total.decode,
         prefill_tps=1 / prefill,
-        decode_range=(low * on_prose, high * on_code),
+        decode_range=(low * on_prose * few_hits, high * on_code * many_hits),
         prefill_range=_range(prefill, constants.prefill_range, spread),
         depth=depth,
         bottleneck=bottleneck,
@@ -101,7 +102,9 @@ def _add_up(
     breakdown = TimeBreakdown(costs.prompt_device)
     by_tensor = is_tensor_split(launch)
     for tensor, device, count in weights:
-        if device == HOST or not by_tensor:
+        if costs.refuses(tensor, device) and not by_tensor:
+            breakdown.add(Work.REFUSED, HOST, costs.tensor(tensor, device), count)
+        elif device == HOST or not by_tensor:
             breakdown.add(work_of(tensor), device, costs.tensor(tensor, device), count)
     for index in costs.graph.blocks:
         device = placement.layer_devices[index]
@@ -122,6 +125,16 @@ def _add_expert_cache(breakdown: TimeBreakdown, costs: OpCosts, groups: list[Cac
     for group in groups:
         for work, device, time in expert_cache_changes(costs, group, cpu_share):
             breakdown.add(work, device, time)
+
+
+def _hit_range(costs: OpCosts, groups: list[CacheGroup], cpu_share: float, seconds: float) -> tuple[float, float]:
+    """Return the speed with the lowest and the highest published hit rates, as factors of the assumed one's."""
+
+    def change(odds: float) -> float:
+        return sum(time.decode for group in groups for *_, time in expert_cache_changes(costs, group, cpu_share, odds))
+
+    low, high = (seconds / (seconds + (change(odds) - change(HIT_ODDS))) for odds in HIT_ODDS_RANGE)
+    return low, high
 
 
 def _add_paging(breakdown: TimeBreakdown, costs: OpCosts, in_ram: list[tuple[Tensor, int]], paged_bytes: int) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from fit.experts.cache import CacheGroup, assumed_hit_rate
+from fit.experts.cache import HIT_ODDS, CacheGroup, assumed_hit_rate
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Settings
@@ -20,22 +20,24 @@ _LONG_PROMPT = 4096
 SMALL_UPLOAD_RATE = 0.7
 
 
-def hit_rate(job: Job, group: CacheGroup) -> float:
-    """Return the measured hit rate, or else the assumed one. A cache too small to outlast a token has no hits."""
-    assumed = assumed_hit_rate(job.model, group)
+def hit_rate(job: Job, group: CacheGroup, odds: float = HIT_ODDS) -> float:
+    """Return the given, the measured or else the assumed hit rate. A cache that no token outlasts has no hits."""
+    assumed = assumed_hit_rate(job.model, group, job.measured.hit_odds or odds)
     if assumed and job.request.moe_hit_rate is not None:
         return job.request.moe_hit_rate
     return assumed
 
 
-def expert_cache_changes(costs: OpCosts, group: CacheGroup, cpu_share: float) -> Iterator[tuple[Work, str, Time]]:
+def expert_cache_changes(
+    costs: OpCosts, group: CacheGroup, cpu_share: float, odds: float = HIT_ODDS
+) -> Iterator[tuple[Work, str, Time]]:
     """Yield the time that a cache adds and takes away, by kind of work and device.
 
     It moves a group's experts from the CPU to its card, but for the misses that the CPU keeps.
     """
     layers = len(group.layers)
     card, levers = group.device, costs.constants.levers
-    misses = 1 - hit_rate(costs.job, group)
+    misses = 1 - hit_rate(costs.job, group, odds)
     on_card = 1 - misses * cpu_share
     uploaded = misses * (1 - cpu_share)
     for tensor in group.tensors:

@@ -17,6 +17,7 @@ class Work(Enum):
     EXPERTS = ("reading experts on {}", "reading experts from RAM")
     LAYERS = ("attention and small kernels on {}", "attention and small operations on the CPU")
     UPLOADS = ("uploading experts to {}", "")
+    REFUSED = ("", "copying back weights of a type that the card refuses, and multiplying them on the CPU")
     SPLITS = ("passing activations between devices", "")
     ALL_REDUCES = ("summing the cards' results over their links", "")
     LAUNCHES = ("one core launching kernels for all the cards", "")
@@ -36,6 +37,7 @@ class Limit(StrEnum):
 
 _LIMITS = {
     Work.UPLOADS: Limit.LINK,
+    Work.REFUSED: Limit.LINK,
     Work.SPLITS: Limit.LINK,
     Work.ALL_REDUCES: Limit.LINK,
     Work.LAUNCHES: Limit.CORES,
@@ -85,12 +87,14 @@ class TimeBreakdown:
         if not on_cpu:  # cards that do the same work count together
             cards = [device for kind, device in self._decode if kind is work and device != HOST]
             return on_a_card.format(cards[0] if len(cards) == 1 else f"{len(cards)} GPUs")
+        if work is Work.REFUSED:
+            return on_the_cpu
         if limit is Limit.RAM_BANDWIDTH:
             return f"{on_the_cpu}, limited by its bandwidth"
         return f"{_SHORT_OF_CORES.get(work, on_the_cpu)}, limited by its cores"
 
 
 def _limit(work: Work, device: str, *, short_of_cores: bool) -> Limit:
-    if device != HOST:
+    if device != HOST or work in _LIMITS:
         return _LIMITS.get(work, Limit.CARD)
     return Limit.CORES if short_of_cores or work is Work.LAYERS else Limit.RAM_BANDWIDTH

@@ -156,12 +156,13 @@ def _speed(plan: Plan) -> Iterator[RenderableType]:
         return
     speed = plan.speed
     decode, prefill = ("-".join(map(_rate, bounds)) for bounds in (speed.decode_range, speed.prefill_range))
+    drafts = "" if speed.acceptance is None else f", with {speed.acceptance:.0%} of drafts accepted"
     yield Text.assemble(
         "Decode ",
         (f"{decode} t/s", "bold"),
         ", prefill ",
         (f"{prefill} t/s", "bold"),
-        f" (modelled, at depth {speed.depth})",
+        f" (modelled, at depth {speed.depth}{drafts})",
     )
     yield Text(f"{plain(speed.bottleneck)}.")
 
