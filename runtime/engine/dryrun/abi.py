@@ -149,13 +149,24 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_init_from_model": (c_void_p, c_void_p, ContextParams),
     "llama_free": (None, c_void_p),
     "llama_model_free": (None, c_void_p),
-    "_Z26llama_get_memory_breakdownPK13llama_context": (StdMap, c_void_p),
-    "_Z21mtmd_get_memory_usagePKc19mtmd_context_params": (StdMap, c_char_p, ProjectorParams),
+    "llama_model_meta_val_str": (c_int, c_void_p, c_char_p, c_char_p, c_size_t),
+    "llama_get_model": (c_void_p, c_void_p),
+    "llama_n_ctx": (c_uint32, c_void_p),
+    "llama_n_ubatch": (c_uint32, c_void_p),
+    "llama_n_seq_max": (c_uint32, c_void_p),
+    "llama_get_memory_breakdown": (StdMap, c_void_p),
+    "llama_get_sched": (c_void_p, c_void_p),
+    "llama_graph_reserve": (c_void_p, c_void_p, c_uint32, c_uint32, c_uint32),
+    "mtmd_get_memory_usage": (StdMap, c_char_p, ProjectorParams),
     "mtmd_context_params_default": (ProjectorParams,),
     "ggml_backend_load_all_from_path": (None, c_char_p),
     "ggml_backend_dev_by_type": (c_void_p, c_int),
     "ggml_backend_dev_init": (c_void_p, c_void_p, c_char_p),
-    "ggml_backend_dev_supports_op": (c_bool, c_void_p, c_void_p),
+    "ggml_backend_buft_name": (c_char_p, c_void_p),
+    "ggml_backend_sched_get_n_backends": (c_int, c_void_p),
+    "ggml_backend_sched_get_backend": (c_void_p, c_void_p, c_int),
+    "ggml_backend_sched_get_buffer_type": (c_void_p, c_void_p, c_void_p),
+    "ggml_backend_sched_get_buffer_size": (c_size_t, c_void_p, c_void_p),
     "ggml_backend_cpu_buffer_type": (c_void_p,),
     "ggml_backend_cpu_buffer_from_ptr": (c_void_p, c_void_p, c_size_t),
     "ggml_can_fuse_subgraph_ext": (c_bool, c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int),
@@ -164,7 +175,21 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_nrows": (c_int64, c_void_p),
     "ggml_row_size": (c_size_t, c_int, c_int64),
     "ggml_is_quantized": (c_bool, c_int),
+    "ggml_is_contiguous": (c_bool, c_void_p),
+    "ggml_is_contiguous_1": (c_bool, c_void_p),
+    "ggml_is_contiguous_2": (c_bool, c_void_p),
+    "ggml_is_contiguous_rows": (c_bool, c_void_p),
+    "ggml_type_size": (c_size_t, c_int),
+    "ggml_type_name": (c_char_p, c_int),
     "ggml_op_name": (c_char_p, c_int),
+}
+
+# These have no C interface.
+_MANGLED_NAMES = {
+    "llama_get_memory_breakdown": "_Z26llama_get_memory_breakdownPK13llama_context",
+    "llama_get_sched": "_ZNK13llama_context9get_schedEv",
+    "llama_graph_reserve": "_Z19llama_graph_reserveP13llama_contextjjj",
+    "mtmd_get_memory_usage": "_Z21mtmd_get_memory_usagePKc19mtmd_context_params",
 }
 
 
@@ -175,6 +200,7 @@ def load_library(folder: Path) -> ctypes.PyDLL:
     """
     library = ctypes.PyDLL(str(folder / "libmtmd.so"))
     for name, (result, *arguments) in _SIGNATURES.items():
-        function = getattr(library, name)
+        function = library[_MANGLED_NAMES.get(name, name)]
         function.restype, function.argtypes = result, arguments
+        setattr(library, name, function)
     return library

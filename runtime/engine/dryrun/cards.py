@@ -1,12 +1,12 @@
 """Virtual GPUs: the CPU device's function tables, with what makes a CUDA card different put in."""
 
+import contextlib
 import ctypes
-import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import CFUNCTYPE, addressof, c_bool, c_int, c_size_t, c_void_p
 from typing import Any
 
-from fit.llamacpp.limits import GPU_ALIGNMENT
+from fit.llamacpp.limits import GPU_ALIGNMENT, OFFLOAD_MIN_BATCH
 from runtime.engine.dryrun.abi import (
     Backend,
     Buffer,
@@ -17,18 +17,20 @@ from runtime.engine.dryrun.abi import (
     Registry,
     Tensor,
 )
+from runtime.engine.dryrun.cuda_ops import CudaOps
 from runtime.engine.dryrun.cuda_rules import CudaRules
 from runtime.engine.dryrun.fusion import Fusion
 
 CPU, GPU = 0, 1  # ggml_backend_dev_type
 _API_VERSION = 3
 _MEMORY_BYTES = 2**40  # read only for the default split, and every launch gives its own
+_NOWHERE = 2**46  # the address of buffers that are never read or written
 
 _tensor_at, _buffer_at = Tensor.from_address, Buffer.from_address
 
 
 class VirtualCards:
-    """The cards of one count. The engine holds pointers into this object, so it must outlive the model."""
+    """A rig's cards. The engine keeps pointers into this object, for tensor split until the process ends."""
 
     def __init__(self, library: ctypes.PyDLL, cards: list[dict[str, Any]]) -> None:
         self._library = library
@@ -38,12 +40,24 @@ class VirtualCards:
         self._registry = Registry(_API_VERSION, self._text("CUDA"))
         self._pinned = self._buffer_type("CUDA_Host")
         self.refused_attention = False
-        self.fusing = False  # whether the next context's cards make room for fused kernels
+        self.offload_min_batch = OFFLOAD_MIN_BATCH
+        self._fusing = False
         self._optimizers: dict[int, int | None] = {}
+        self._allocate_nothing = self._function(c_void_p, 2, self._allocate)
         self.devices: dict[str, int] = {}
         self.buffer_types: dict[str, int] = {}
         for card in cards:
             self._add(**card)
+
+    @contextlib.contextmanager
+    def as_in_a_real_load(self) -> Iterator[None]:
+        """Make room for fused kernels, and let compute buffers of any size be allocated in pinned memory too."""
+        allocate_ram = self._pinned.alloc_buffer
+        self._fusing, self._pinned.alloc_buffer = True, self._allocate_nothing
+        try:
+            yield
+        finally:
+            self._fusing, self._pinned.alloc_buffer = False, allocate_ram
 
     def _function(self, result: Any, arguments: int, function: Callable[..., object]) -> int | None:
         callback = CFUNCTYPE(result, *[c_void_p] * arguments)(function)
@@ -72,10 +86,11 @@ class VirtualCards:
         own = addressof(buffers)
         self._alive.append(device)
         self.devices[name], self.buffer_types[name] = addressof(device), own
-        self._pinned.device = self._pinned.device or (None if remote else addressof(device))
+        if not remote and not self._pinned.device:
+            self._pinned.device = addressof(device)
 
         buffers.device, buffers.is_host = addressof(device), None
-        buffers.alloc_buffer = self._function(c_void_p, 2, self._allocate)
+        buffers.alloc_buffer = self._allocate_nothing
         buffers.get_alignment = self._constant(c_size_t, GPU_ALIGNMENT)
         buffers.get_alloc_size = self._function(c_size_t, 2, lambda _, tensor: self._rules.allocation(tensor))
 
@@ -87,29 +102,32 @@ class VirtualCards:
         device.init_backend = self._function(c_void_p, 1, self._stream)
         device.get_buffer_type = self._constant(c_void_p, own)
         device.supports_buft = self._function(c_bool, 2, lambda _, other: other == own)
-        device.supports_op = self._function(c_bool, 2, self._supports(own))
+        device.supports_op = self._function(c_bool, 2, self._supports(own, tensor_cores=tensor_cores))
         if not remote:  # an RPC device has no pinned memory and takes no work from the host (ggml-rpc.cpp)
             device.get_host_buffer_type = self._constant(c_void_p, addressof(self._pinned))
-            device.offload_op = self._function(c_bool, 2, lambda _, op: self._rules.wants_offload(op))
+            device.offload_op = self._function(c_bool, 2, self._wants_offload)
             self._optimizers[addressof(device)] = self._function(None, 3, self._optimizer(tensor_cores=tensor_cores))
 
-    def _allocate(self, buffer_type: int, size: int) -> int:
-        """Only a projector's count asks for buffers. It never touches them, but they must be aligned as a card's."""
-        self._alive.append(pages := mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
-        buffer: int = self._library.ggml_backend_cpu_buffer_from_ptr(addressof(ctypes.c_char.from_buffer(pages)), size)
+    def _wants_offload(self, _: int, op: int) -> bool:
+        return self._rules.batch_size(op) >= self.offload_min_batch
+
+    def _allocate(self, buffer_type: int, size: int | None) -> int:
+        buffer: int = self._library.ggml_backend_cpu_buffer_from_ptr(_NOWHERE, size or 0)
         _buffer_at(buffer).buft = buffer_type
         return buffer
 
     def _stream(self, device: int) -> int:
         backend: int = self._library.ggml_backend_dev_init(self._cpu, None)
         table = Backend.from_address(backend)
-        table.device, table.graph_optimize = device, self._optimizers.get(device) if self.fusing else None
+        table.device, table.graph_optimize = device, self._optimizers.get(device)
         return backend
 
     def _optimizer(self, *, tensor_cores: bool) -> Callable[[int, int, int], None]:
         fusion = Fusion(self._library, self._rules.ops, tensor_cores=tensor_cores)
 
         def optimize(_: int, graph: int, address: int) -> None:
+            if not self._fusing:
+                return
             params = OptimizeParams.from_address(address)
             keep, scheduler = params.add_alloc_dep, params.user_data
             for tensor, until in fusion.prepare(graph):
@@ -120,17 +138,17 @@ class VirtualCards:
     def _properties(self, name: str, *, remote: bool) -> Callable[[int, int], None]:
         text = self._string(name)
         # A remote device is taken to pipeline too: if the real one cannot, it needs less than was counted.
-        values = DeviceProperties(
-            text, text, _MEMORY_BYTES, _MEMORY_BYTES, GPU, None, True, not remote, False, True, True
-        )
+        values = DeviceProperties(name=text, description=text, type=GPU, host_buffer=not remote)
+        values.memory_free = values.memory_total = _MEMORY_BYTES
+        values.asynchronous = values.events = values.mmap_support = True
 
         def fill(_: int, properties: int) -> None:
             ctypes.memmove(properties, addressof(values), ctypes.sizeof(values))
 
         return fill
 
-    def _supports(self, own: int) -> Callable[[int, int], bool]:
-        rules, cpu, cpu_supports = self._rules, self._cpu, self._library.ggml_backend_dev_supports_op
+    def _supports(self, own: int, *, tensor_cores: bool) -> Callable[[int, int], bool]:
+        accepts = CudaOps(self._library, self._rules.ops, tensor_cores=tensor_cores).accepts
 
         def supports(_: int, address: int) -> bool:
             tensor = _tensor_at(address)
@@ -139,14 +157,12 @@ class VirtualCards:
                     holder = _buffer_at(buffer).buft
                     if holder != own and holder in self.buffer_types.values():
                         return False
-            if tensor.op != rules.attention:
-                return rules.has_matmul_for(tensor) and cpu_supports(cpu, address)
-            if not rules.has_attention_for(tensor):
+            if accepts(tensor):
+                return True
+            reads_by_rows = tensor.src[5]  # the engine only tries that form, and does without it
+            if tensor.op == self._rules.attention and not reads_by_rows:
                 self.refused_attention = True
-                return False
-            # Cards before Turing cannot read a unified cache by rows. Its row lists are counted for them all the same:
-            # that is under 1 MiB too much (measured), and spares the count from depending on the kind of card.
-            return True
+            return False
 
         return supports
 

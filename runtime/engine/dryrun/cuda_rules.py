@@ -1,17 +1,15 @@
-"""How the CUDA backend sizes tensors and which work it accepts (ggml-cuda.cu, fattn.cu)."""
+"""How the CUDA backend sizes tensors, and which work it takes from the host (ggml-cuda.cu, fattn.cu)."""
 
 import ctypes
 import itertools
 
-from fit.llamacpp.limits import GPU_ALIGNMENT, OFFLOAD_MIN_BATCH, PLAIN_HEADS, ROW_PADDING, heads_supported
+from fit.llamacpp.limits import GPU_ALIGNMENT, ROW_PADDING
 from runtime.engine.dryrun.abi import Tensor
 
 _VECTOR_KERNEL_TOKENS = 2  # up to here attention reads a quantized cache directly
-
 _LAST_OP = "GLU"
-_F16, _TYPE_COUNT = 1, 44
-_NO_MATMUL_TYPES = frozenset({34, 35})  # TQ1_0, TQ2_0
-_CACHE_TYPES = frozenset({0, 1, 2, 3, 6, 7, 8, 30, 43})  # ggml_cuda_fattn_kv_type_supported
+_F16 = 1  # ggml_type
+_TYPE_COUNT = 44
 
 _at = Tensor.from_address
 
@@ -20,47 +18,48 @@ class CudaRules:
     def __init__(self, library: ctypes.PyDLL) -> None:
         self._library = library
         self._quantized = {kind for kind in range(_TYPE_COUNT) if library.ggml_is_quantized(kind)}
-        names = (library.ggml_op_name(op).decode() for op in itertools.count())
-        before_last = itertools.takewhile(_LAST_OP.__ne__, names)
-        self.ops = ops = {name: op for op, name in enumerate([*before_last, _LAST_OP])}
-        self.attention = ops["FLASH_ATTN_EXT"]
-        self._get_rows, self._matmul, self._matmul_id = ops["GET_ROWS"], ops["MUL_MAT"], ops["MUL_MAT_ID"]
-        self._rope = ops["ROPE"]
+        self.ops = _ops_by_name(library)
+        self.attention = self.ops["FLASH_ATTN_EXT"]
+        self._get_rows = self.ops["GET_ROWS"]
+        # For these the batch is one dimension of the result. For the others it is all of its rows.
+        self._batch_dimensions = {self.ops["MUL_MAT"]: 1, self.ops["MUL_MAT_ID"]: 2, self.ops["ROPE"]: 2}
 
     def allocation(self, address: int) -> int:
+        """Return the bytes that a tensor takes in a card's buffer."""
         tensor = _at(address)
         size: int = self._library.ggml_nbytes(address)
         if tensor.op == self.attention and _at(tensor.src[0]).ne[1] > _VECTOR_KERNEL_TOKENS:
-            for source in self._converted_to_f16(tensor):
-                size += -size % GPU_ALIGNMENT + 2 * self._library.ggml_nelements(source)
+            for source in _converted_to_f16(tensor):
+                size += -size % GPU_ALIGNMENT
+                size += 2 * self._library.ggml_nelements(source)
         if tensor.type in self._quantized:
             size += self._library.ggml_row_size(tensor.type, -tensor.ne[0] % ROW_PADDING)
         return size
 
-    @staticmethod
-    def _converted_to_f16(attention: Tensor) -> list[int]:
-        key_address, value_address = attention.src[1:3]
-        key, value = _at(key_address), _at(value_address)
-        same_view = (value.view_src, value.view_offs) == (key.view_src, key.view_offs)
-        shared = value.view_src and (value.view_src == key_address or same_view)
-        sources = [key_address] if shared else [key_address, value_address]
-        return [source for source in sources if _at(source).type != _F16]
-
-    def wants_offload(self, address: int) -> bool:
+    def batch_size(self, address: int) -> int:
+        """Return the number that decides whether an op on weights in RAM is offloaded (get_op_batch_size)."""
         tensor = _at(address)
         if tensor.op == self._get_rows:
-            return False
-        if tensor.op == self._matmul:
-            return bool(tensor.ne[1] >= OFFLOAD_MIN_BATCH)
-        batch = tensor.ne[2] if tensor.op in (self._matmul_id, self._rope) else self._library.ggml_nrows(address)
-        return bool(batch >= OFFLOAD_MIN_BATCH)
+            return 0
+        if tensor.op in self._batch_dimensions:
+            return int(tensor.ne[self._batch_dimensions[tensor.op]])
+        return int(self._library.ggml_nrows(address))
 
-    def has_matmul_for(self, tensor: Tensor) -> bool:
-        return tensor.op not in (self._matmul, self._matmul_id) or _at(tensor.src[0]).type not in _NO_MATMUL_TYPES
 
-    @staticmethod
-    def has_attention_for(tensor: Tensor) -> bool:
-        query, key, value = map(_at, tensor.src[:3])
-        heads = heads_supported(key.ne[0], value.ne[0], query.ne[2] // key.ne[2])
-        grouping_applies = tensor.src[3] and not tensor.op_params[1]  # a mask, and no ALiBi
-        return heads and (key.ne[0] in PLAIN_HEADS or bool(grouping_applies)) and {key.type, value.type} <= _CACHE_TYPES
+def _ops_by_name(library: ctypes.PyDLL) -> dict[str, int]:
+    ops = {}
+    for op in itertools.count():
+        ops[library.ggml_op_name(op).decode()] = op
+        if _LAST_OP in ops:
+            break
+    return ops
+
+
+def _converted_to_f16(attention: Tensor) -> list[int]:
+    """Return the addresses of K and V, or of K alone if V is a view of it, unless they are F16 already."""
+    key_address, value_address = attention.src[1:3]
+    key, value = _at(key_address), _at(value_address)
+    same_view = (value.view_src, value.view_offs) == (key.view_src, key.view_offs)
+    shared = value.view_src and (value.view_src == key_address or same_view)
+    sources = [key_address] if shared else [key_address, value_address]
+    return [source for source in sources if _at(source).type != _F16]

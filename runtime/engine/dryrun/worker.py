@@ -7,18 +7,22 @@ import contextlib
 import json
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from ctypes import CFUNCTYPE, c_char_p, c_float, c_int, c_void_p
 from pathlib import Path
 from typing import Any
 
+from fit.llamacpp.limits import OFFLOAD_MIN_BATCH
 from runtime.engine.dryrun.abi import BuftOverride, load_library
 from runtime.engine.dryrun.cards import CPU, VirtualCards
+from runtime.engine.dryrun.real_load import reserved_buffers
 
 Order = dict[str, Any]
 Rows = dict[str, list[int]]  # by device: model, context and compute bytes
 
 _HOST = "Host"
+_META = "Meta()"  # the one device that the cards become under tensor split
 _LOG_ERROR = 4  # ggml_log_level
 _LOAD_MODE_NONE = 0  # any other mode maps the file, which aborts under no_alloc
 _MAX_DEVICES = 16  # llama_max_devices
@@ -32,6 +36,7 @@ class Worker:
     def __init__(self, folder: Path) -> None:
         self._library = library = load_library(folder)
         self._errors: list[str] = []
+        self._rigs: dict[str, VirtualCards] = {}
         self._log = CFUNCTYPE(None, c_int, c_char_p, c_void_p)(self._keep_error)
         library.llama_log_set(self._log, None)
         if not library.ggml_backend_dev_by_type(CPU):
@@ -44,33 +49,58 @@ class Worker:
 
     def answer(self, order: Order) -> dict[str, object]:
         self._errors.clear()
+        rig = json.dumps(order["cards"])
+        if rig not in self._rigs:
+            self._rigs[rig] = VirtualCards(self._library, order["cards"])
+        cards = self._rigs[rig]
+        cards.refused_attention = False
+        cards.offload_min_batch = int(order["variables"].get("GGML_OP_OFFLOAD_MIN_BATCH", OFFLOAD_MIN_BATCH))
         try:
-            return self._count(order, VirtualCards(self._library, order["cards"]))
+            return self._count(order, cards)
         except RefusedError:
             return {"refused": self._errors[0] if self._errors else "no reason given"}
 
     def _count(self, order: Order, cards: VirtualCards) -> dict[str, object]:
-        with contextlib.ExitStack() as stack:
-            model = drafter = stack.enter_context(self._model(order["model"], cards))
-            if (draft := order.get("draft")) and draft["model"]:
-                drafter = stack.enter_context(self._model(draft["model"], cards))
-            counts = self._count_contexts(order, model, drafter, cards)
-            fusion = {}
+        counts: dict[str, Rows] = {}
+        growth: Counter[str] = Counter()
+
+        def count(part: str, context: int, outputs: int) -> None:
+            counts[part] = self._by_device(self._library.llama_get_memory_breakdown(context).rows(3), cards)
             if order["fusion"]:
-                cards.fusing = True
-                fusion = _growth(counts, self._count_contexts(order, model, drafter, cards))
+                growth.update(self._growth(context, outputs, counts[part], cards))
+
+        with contextlib.ExitStack() as stack:
+            model = stack.enter_context(self._model(order["model"], cards))
+            context = stack.enter_context(self._context(model, order["context"]))
+            count("main", context, order["context"]["n_outputs_max"])
+            if draft := order.get("draft"):
+                drafter = stack.enter_context(self._model(draft["model"], cards)) if draft["model"] else model
+                drafting = stack.enter_context(self._context(drafter, draft["context"] | {"ctx_other": context}))
+                count("draft", drafting, draft["context"]["n_outputs_max"])
+                if drafter == model:  # its weights are counted already
+                    counts["draft"] = {name: [0, *row[1:]] for name, row in counts["draft"].items()}
         if projector := order.get("projector"):
             counts["projector"] = self._projector(projector, cards)
-        return {"counts": counts, "fusion": fusion, "refused_attention": cards.refused_attention}
+        if _META in growth:  # every card gets the whole compute buffer
+            growth.update(dict.fromkeys(order["model"]["devices"], growth.pop(_META)))
+        return {"counts": counts, "fusion": dict(growth), "refused_attention": cards.refused_attention}
 
-    def _count_contexts(self, order: Order, model: int, drafter: int, cards: VirtualCards) -> dict[str, Rows]:
-        with self._context(model, order["context"]) as context:
-            counts = {"main": self._rows(context, cards)}
-            if draft := order.get("draft"):
-                with self._context(drafter, draft["context"] | {"ctx_other": context}) as drafting:
-                    rows = self._rows(drafting, cards)
-                counts["draft"] = rows if draft["model"] else {name: [0, *row[1:]] for name, row in rows.items()}
-        return counts
+    def _growth(self, context: int, outputs: int, counted: Rows, cards: VirtualCards) -> dict[str, int]:
+        """Return how much larger each compute buffer is in a real load. The user can turn fusion off, so never less."""
+        with cards.as_in_a_real_load():
+            sizes = reserved_buffers(self._library, context, outputs)
+        if sizes is None:
+            raise RefusedError
+        real = self._by_device({buffer_type: [0, 0, size] for buffer_type, size in sizes.items()}, cards)
+        return {name: max(0, real[name][2] - row[2]) for name, row in counted.items() if name in real}
+
+    def _by_device(self, rows: dict[int, list[int]], cards: VirtualCards) -> Rows:
+        """Return rows by the device's name, from rows by buffer type."""
+        names = {address: name for name, address in cards.buffer_types.items()}
+        for address in rows:
+            if self._library.ggml_backend_buft_name(address).startswith(b"Meta("):
+                names[address] = _META
+        return _summed(rows, names)
 
     @contextlib.contextmanager
     def _model(self, order: Order, cards: VirtualCards) -> Iterator[int]:
@@ -100,17 +130,13 @@ class Worker:
         finally:
             self._library.llama_free(context)
 
-    def _rows(self, context: int, cards: VirtualCards) -> Rows:
-        breakdown = getattr(self._library, "_Z26llama_get_memory_breakdownPK13llama_context")(context)  # noqa: B009
-        return _by_device(breakdown.rows(3), cards.buffer_types)
-
     def _projector(self, order: Order, cards: VirtualCards) -> Rows:
         params = self._library.mtmd_context_params_default()
         params.device = cards.devices.get(order["device"])
         params.use_gpu = params.device is not None
-        measure = getattr(self._library, "_Z21mtmd_get_memory_usagePKc19mtmd_context_params")  # noqa: B009
-        totals = measure(os.fsencode(order["path"]), params).rows(1)
-        return _by_device({device: [total, 0, 0] for device, (total,) in totals.items()}, cards.devices)
+        totals = self._library.mtmd_get_memory_usage(os.fsencode(order["path"]), params).rows(1)
+        names = {address: name for name, address in cards.devices.items()}
+        return _summed({device: [total, 0, 0] for device, (total,) in totals.items()}, names)
 
 
 def _with(params: Any, values: Order) -> Any:
@@ -120,18 +146,8 @@ def _with(params: Any, values: Order) -> Any:
     return params
 
 
-def _growth(plain: dict[str, Rows], fused: dict[str, Rows]) -> dict[str, int]:
-    """Return how much more each device needs. Less is not credited, since the user can turn fusion off."""
-    growth: dict[str, int] = {}
-    for part, rows in fused.items():
-        for device, row in rows.items():
-            growth[device] = growth.get(device, 0) + max(0, sum(row) - sum(plain[part].get(device, ())))
-    return growth
-
-
-def _by_device(rows: dict[int, list[int]], addresses: dict[str, int]) -> Rows:
-    """Whatever is not a card's is in RAM: pinned, plain and repacked alike."""
-    names = {address: name for name, address in addresses.items()}
+def _summed(rows: dict[int, list[int]], names: dict[int, str]) -> Rows:
+    """Return the rows by name. Whatever has no name is in RAM: pinned, plain and repacked alike."""
     totals: Rows = {}
     for address, row in rows.items():
         name = names.get(address, _HOST)

@@ -1,0 +1,34 @@
+"""The compute buffers that a real load reserves, which a dry run does not quite give.
+
+The graph pins each block's norms to the block's card. A dry run's ggml_backend_sched_reserve_size drops those pins,
+and sizes only the first graph. So this goes through the graphs of llama_context::sched_reserve with real reserves.
+"""
+
+import ctypes
+
+_LARGEST_FOR_ONE_SEQUENCE = (b"kimi-linear", b"minimax-01")  # TAG_RESERVE_DIAG_DECAY, in llama-context.cpp
+
+
+def reserved_buffers(library: ctypes.PyDLL, context: int, most_outputs: int) -> dict[int, int] | None:
+    """Return the bytes by buffer type, or None if a reserve failed."""
+    tokens = min(library.llama_n_ctx(context), library.llama_n_ubatch(context))
+    sequences = library.llama_n_seq_max(context)
+    outputs = min(tokens, most_outputs or tokens)
+    graphs = [(tokens, sequences, outputs), (sequences, sequences, sequences)]
+    if sequences > 1 and _architecture(library, context) in _LARGEST_FOR_ONE_SEQUENCE:
+        graphs.append((tokens, 1, outputs))
+    if not all(library.llama_graph_reserve(context, *graph) for graph in graphs):
+        return None
+    scheduler = library.llama_get_sched(context)
+    sizes = {}
+    for index in range(library.ggml_backend_sched_get_n_backends(scheduler)):
+        backend = library.ggml_backend_sched_get_backend(scheduler, index)
+        buffer_type = library.ggml_backend_sched_get_buffer_type(scheduler, backend)
+        sizes[buffer_type] = library.ggml_backend_sched_get_buffer_size(scheduler, backend)
+    return sizes
+
+
+def _architecture(library: ctypes.PyDLL, context: int) -> bytes:
+    name = ctypes.create_string_buffer(64)
+    library.llama_model_meta_val_str(library.llama_get_model(context), b"general.architecture", name, len(name))
+    return name.value
