@@ -22,6 +22,7 @@ class Code(StrEnum):
     ESTIMATE_UNSURE = "estimate-unsure", "The estimate is unsure of this architecture, so it leaves more room."
     SMALL_MARGIN = "small-margin", "The margin is less than a real GPU may need beyond the engine's count."
     DISK_PAGING = "disk-paging", "Some weights do not fit in RAM, and are read from disk as needed."
+    LAZY_TABLE = "lazy-table", "An embedding table stays on disk and is read by rows, so it is not charged to RAM."
     CONTEXT_BEYOND_TRAINING = "context-beyond-training", "The context is longer than the model was trained for."
     NOT_CUDA = "not-cuda", "A device that is not CUDA is counted as CUDA, with a larger allowance."
     OLDER_SERVER = "older-server", "The llama-server is an older build, so the allowance is larger."

@@ -10,13 +10,15 @@ from fit.hardware.numa import choose_numa
 from fit.hardware.rig import HOST, Backend
 from fit.hardware.rpc import remote_findings
 from fit.levers.findings import drafting_finding, lever_reasons
-from fit.llamacpp.draft import SpecType, spec_type_for
+from fit.llamacpp.draft import SpecType, drafts_mtp, spec_type_for
 from fit.memory.allowance import own_allowance
-from fit.memory.breakdown import Counts, EngineAbortError, NoCountError
+from fit.memory.breakdown import Breakdown, Counts, EngineAbortError, NoCountError
+from fit.memory.budget import pinned_bytes
 from fit.memory.estimate import is_familiar
 from fit.memory.host import saved_bytes
 from fit.memory.kv_cache import checkpoint_bytes
-from fit.memory.roles import DeviceRoles
+from fit.memory.lazy_tables import lazy_tables
+from fit.memory.roles import roles_by_device
 from fit.plan import Plan
 from fit.units import show_size
 from gguf_tools.model import Role
@@ -56,13 +58,8 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
     if 0 < job.model.context_length < settings.context // settings.streams and settings.streams == settings.n_parallel:
         message = f"The context is longer than the {job.model.context_length} tokens that the model was trained for."
         yield warning(Code.CONTEXT_BEYOND_TRAINING, f"{message} llama-server will not use the rest.")
-    if job.request.margin is not None and plan.launch.placement.devices:
-        roles = DeviceRoles(frozenset(job.model.layers), outputs=True)
-        cards = [job.rig.gpu(name) for name in plan.launch.placement.devices]
-        needed = max(own_allowance(job, settings, gpu, roles, 0) for gpu in cards)
-        if job.request.margin < needed:
-            message = f"The margin is under the {show_size(needed)} that a real GPU may need beyond the engine's count."
-            yield warning(Code.SMALL_MARGIN, message, "Leave out --margin if a long prompt runs out of memory.")
+    yield from _lazy_table(plan)
+    yield from _small_margin(plan)
     others = [name for name in plan.launch.placement.devices if not name.startswith("CUDA")]
     if others and not job.engine.counts_itself:
         message = f"{', '.join(others)}: counted as CUDA would. That backend may differ, so the allowance is larger."
@@ -71,6 +68,28 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
     yield from drafting_finding(plan)
     yield from remote_findings(job.rig, plan.launch.placement)
     yield from job.rig.findings
+
+
+def _lazy_table(plan: Plan) -> Iterator[Finding]:
+    for table in lazy_tables(plan.job, plan.launch.extra_args):
+        message = f"{table.name} ({show_size(table.size)}) is not charged to RAM: llama.cpp reads its rows from disk."
+        yield Finding(Code.LAZY_TABLE, f"{message} Keep the model on an SSD.")
+
+
+def _small_margin(plan: Plan) -> Iterator[Finding]:
+    job, launch, host = plan.job, plan.launch, plan.devices[-1]
+    if job.request.margin is None or not launch.placement.devices:
+        return
+    settings = launch.settings
+    roles = roles_by_device(job.model, job.rig, launch, mtp=drafts_mtp(settings))
+    pinned = pinned_bytes(settings, Breakdown(host.weights_bytes, host.cache_bytes, host.compute_bytes))
+    needs = {
+        name: own_allowance(job, settings, job.rig.gpu(name), roles[name], pinned) for name in launch.placement.devices
+    }
+    name = max(needs, key=needs.__getitem__)
+    if job.request.margin < needs[name]:
+        message = f"The margin is under the {show_size(needs[name])} that {name} may need beyond the engine's count."
+        yield warning(Code.SMALL_MARGIN, message, "Leave out --margin if a long prompt runs out of memory.")
 
 
 def _idle_parts(plan: Plan) -> Iterator[Finding]:

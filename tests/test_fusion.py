@@ -32,8 +32,10 @@ def by_the_engines_rules(orders):
     counter = Worker(find_bindings().library_folder)
     rules = ctypes.CDLL(str(built.cuda_fusion()))
 
-    def optimizer(_, *, tensor_cores):
+    def optimizer(cards, *, tensor_cores):
         def optimize(*addresses):
+            if not cards._fusing:
+                return
             ctypes.c_bool.in_dll(rules, "tensor_cores").value = tensor_cores
             rules.optimize(*map(ctypes.c_void_p, addresses))
 

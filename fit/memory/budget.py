@@ -12,6 +12,7 @@ from fit.memory.allowance import own_allowance
 from fit.memory.breakdown import Breakdown, Counts, DeviceMemory, ExtraMemory
 from fit.memory.drafting import hidden_state_bytes
 from fit.memory.host import host_allowance, host_costs
+from fit.memory.lazy_tables import lazy_bytes
 from fit.memory.roles import DeviceRoles, roles_by_device
 from fit.memory.tensor_split import all_reduce_bytes
 from fit.units import F32
@@ -27,10 +28,11 @@ def device_memory(job: Job, launch: Launch, counts: Counts) -> tuple[DeviceMemor
     settings = launch.settings
     adapters = adapter_bytes(job, launch)
     roles = roles_by_device(job.model, job.rig, launch, mtp=drafts_mtp(settings))
-    pinned = pinned_bytes(settings, counts.main.get(HOST, Breakdown()))
+    loaded = {**counts.main, HOST: _loaded_in_ram(job, launch, counts)}
+    pinned = pinned_bytes(settings, loaded[HOST])
 
     def memory(name: str) -> DeviceMemory:
-        count = counts.main.get(name, Breakdown())
+        count = loaded.get(name, Breakdown())
         use = device_need(job, settings, name, roles.get(name, DeviceRoles()), count, pinned, counts.fusion.get(name))
         return _with_extras(use, _companions(job, launch, counts, use, adapters[name]))
 
@@ -71,6 +73,12 @@ def pinned_bytes(settings: Settings, host: Breakdown) -> int:
     if settings.load_mode in ("auto", "mmap", "mmap+mlock"):
         return host.compute
     return host.weights + host.compute
+
+
+def _loaded_in_ram(job: Job, launch: Launch, counts: Counts) -> Breakdown:
+    """Return the host's count without the tables that stay on disk."""
+    count = counts.main.get(HOST, Breakdown())
+    return replace(count, weights=max(0, count.weights - lazy_bytes(job, launch.extra_args)))
 
 
 def _with_extras(use: DeviceMemory, extras: list[ExtraMemory]) -> DeviceMemory:
