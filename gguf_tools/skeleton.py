@@ -15,12 +15,16 @@ _TYPE_OF = {code: value_type for value_type, code in SCALARS.items()}
 _PROBE_BYTES = 2**25  # APFS fills a hole of up to 16 MiB
 _FSCTL_SET_SPARSE = 0x900C4  # winioctl.h
 _KEPT_TOKENIZER_KEYS = ("tokenizer.ggml.token_type_count",)  # it sizes a tensor
+_NO_TOKENIZER = {"tokenizer.ggml.model": "none"}
 
 
-def write_skeleton(model: Model, folder: Path) -> Path:
-    """Write one file, whatever the shards. Raise OSError rather than fill a disk that has no sparse files."""
+def write_skeleton(model: Model, folder: Path, tokenizer: Mapping[str, object] = _NO_TOKENIZER) -> Path:
+    """Write one file, whatever the shards. Raise OSError rather than fill a disk that has no sparse files.
+
+    `tokenizer` holds the keys that take the place of the model's own.
+    """
     path = folder / "skeleton.gguf"
-    header, data_bytes = _header(model)
+    header, data_bytes = _header(model, tokenizer)
     try:
         with path.open("wb") as file:
             file.write(header)
@@ -63,8 +67,8 @@ else:
         return os.fstat(file.fileno()).st_blocks * 512 <= size - _PROBE_BYTES // 2
 
 
-def _header(model: Model) -> tuple[bytes, int]:
-    keys = _keys(model)
+def _header(model: Model, tokenizer: Mapping[str, object]) -> tuple[bytes, int]:
+    keys = _keys(model, tokenizer)
     pieces = [MAGIC, struct.pack("<IQQ", 3, len(model.tensors), len(keys))]
     pieces += [_text(key) + value for key, value in keys.items()]
     offset = 0
@@ -76,17 +80,15 @@ def _header(model: Model) -> tuple[bytes, int]:
     return header.ljust(padded(len(header), DEFAULT_ALIGNMENT), b"\0"), offset
 
 
-def _keys(model: Model) -> Mapping[str, bytes]:
+def _keys(model: Model, tokenizer: Mapping[str, object]) -> Mapping[str, bytes]:
     as_read = model.metadata.encoded if isinstance(model.metadata, Metadata) else {}
     keys = {}
     for key in {**model.metadata, **as_read}:
         left_out = key.startswith(("split.", "tokenizer.", "general.alignment"))
         if not left_out or key in _KEPT_TOKENIZER_KEYS:
             keys[key] = as_read.get(key) or _encode(model.metadata[key])
-    return keys | {
-        "tokenizer.ggml.model": _encode("none"),
-        f"{model.architecture}.vocab_size": _encode(model.vocab_size),
-    }
+    added = {**tokenizer, f"{model.architecture}.vocab_size": model.vocab_size}
+    return keys | {key: _encode(value) for key, value in added.items()}
 
 
 def _encode(value: object) -> bytes:
