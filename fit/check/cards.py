@@ -53,9 +53,17 @@ def seen_by(process: Process, rig: Rig, backends: Collection[Backend] = ()) -> S
         own = {name: gpu for name, gpu in cards.items() if gpu.backend is backend}
         kept, masks = _masked(own, names, process.variables) if own else ({}, [])
         if list(kept) != list(own):
-            cards = kept | {name: gpu for name, gpu in cards.items() if name not in own}
+            cards = _replaced(cards, own, kept)
             reasons += masks
     return _sight(rig, cards, process, reasons)
+
+
+def _replaced(cards: Cards, old: Cards, new: Cards) -> Cards:
+    """Return the cards with one backend's replaced. The backends keep their order."""
+    result: Cards = {}
+    for name, gpu in cards.items():
+        result |= new if name in old else {name: gpu}
+    return result
 
 
 def _sight(rig: Rig, cards: Cards, process: Process, reasons: Sequence[str]) -> Sight:
@@ -127,9 +135,13 @@ def _on_backend(cards: Cards, process: Process, named: Collection[Backend], *, d
     if built == NO_GPU:
         return {name: gpu for name, gpu in cards.items() if gpu.remote}
     present = {gpu.backend for gpu in cards.values()}
-    if built is None and not (described and set(named) == {Backend.VULKAN} and Backend.VULKAN not in present):
+    chosen = [backend for backend in (Backend.VULKAN, Backend.SYCL) if _MASKS[backend][-1] in process.variables]
+    meant = list(named) or chosen[:1]
+    if built is None and described and meant in ([Backend.VULKAN], [Backend.SYCL]) and meant[0] not in present:
+        built = meant[0]
+    if built is None:
         return cards
-    backend = Backend(built or Backend.VULKAN)
+    backend = Backend(built)
     return {
         name: gpu if gpu.remote else replace(gpu, name=backend.value)
         for name, gpu in cards.items()

@@ -83,7 +83,9 @@ def _checked(process: Process, command: Command, source: str, rig: Rig, engine: 
         mtp=command.mtp,
         loras=tuple(_companion(path, process) for path in command.loras),
     )
-    job = prepare_job(with_keys(open_model(source), command.keys), rig, request, engine)
+    job = prepare_job(
+        with_keys(open_model(source), command.keys), rig, request, engine, sidecar=source.startswith("hf:")
+    )
     return assess_command(process, command, job, sight.rig_names)
 
 

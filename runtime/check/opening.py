@@ -1,14 +1,22 @@
 """A launch file, and the files beside it, read from disk."""
 
+import ast
 import json
 import os
+import re
 import stat
 from collections.abc import Mapping
 from pathlib import Path
 
 from fit.check.files.launch_file import Launches, read_launch_file
 from fit.check.files.reading import MOST_FILE_BYTES
+from fit.llamacpp.engine import Engine
 from gguf_tools.errors import InputError
+from runtime.presets.export import Format, export
+from runtime.presets.restore import saved_plan
+from runtime.presets.store import open_preset
+
+_LOADS_PRESET = re.compile(r"""^\w+ = rigfit\.load\((['"].*['"])\)\s*$""", re.MULTILINE)
 
 
 class Disk:
@@ -44,9 +52,22 @@ def open_launch_file(path: str, variables: Mapping[str, str], entry: str | None 
     except (OSError, ValueError) as problem:
         raise InputError(f"Cannot read the script {path}: {getattr(problem, 'strerror', problem)}.") from None
     try:
+        text = _preset_script(text) or text
         return read_launch_file(text, str(Path(path).absolute()), variables, Disk(), entry)
     except InputError as problem:
         raise InputError(f"{path}: {problem}") from None
+
+
+def _preset_script(text: str) -> str | None:
+    """Return the shell script of the preset that an exported Python file loads, or None if it is no such file."""
+    loading = _LOADS_PRESET.search(text)
+    if loading is None:
+        return None
+    try:
+        preset = open_preset(ast.literal_eval(loading[1]))
+    except (SyntaxError, ValueError):
+        return None
+    return export(preset, saved_plan(preset, Engine()), Format.SHELL)
 
 
 def _text_of(path: Path) -> str:

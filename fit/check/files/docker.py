@@ -9,7 +9,7 @@ from dataclasses import replace
 from fit.check.files.process import CardAccess, Container, Process, joined
 from fit.check.files.reading import Reading, cannot_know
 from fit.check.files.unknown import is_unknown
-from fit.check.files.wrappers import Options, leading_options
+from fit.check.files.wrappers import Options, options_by
 from fit.hardware.rig import Backend
 from gguf_tools.errors import InputError
 
@@ -41,14 +41,13 @@ _FIRST_RENDER_NODE = 128
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?([kmgt]?)i?b?", re.IGNORECASE)
 
 
-class _WithValue(frozenset[str]):
-    def __contains__(self, name: object) -> bool:
-        return name not in _SWITCHES
+def _takes_value(option: str) -> bool:
+    return option not in _SWITCHES
 
 
 def read_run(process: Process, arguments: Sequence[str], reading: Reading) -> Process:
     """Return what runs in the container. `arguments` are those after `run`."""
-    given, rest = leading_options(arguments, _WithValue())
+    given, rest = options_by(arguments, _takes_value)
     options = [(_LONG_NAMES.get(name, name), value) for name, value in given]
     image, *command = rest or [""]
     if is_unknown(image[:1]) and command and not command[0].startswith("-") and ":" in "".join(command):

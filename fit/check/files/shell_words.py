@@ -18,6 +18,8 @@ _BREAK = "\ufdd3"  # between the arguments that one word becomes
 _QUOTED = "\ufdd4"  # where quotes stood, so that "" stays an argument
 _EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
 _PARAMETER = re.compile(r"\$\{?(#(?=\w))?(\w+|[@*#?$!-])(?:\[([^]]*)\])?(:?[-=+?]|%%?|##?|//?)?")
+_PLAIN_DEFAULT = re.compile(r"""\$\{(\w+):-([^$`"'{}]*)\}""")  # the parser fails on a pattern's ( or | there
+_SPACES = " \t\n"
 _LONGEST_TRIMMED = 1000
 
 
@@ -86,18 +88,20 @@ class Words:
 
     def _expansion(self, node: Node, splits: bool) -> str:
         source = text_of(node).strip()
-        if node.has_error:
-            return unknown(source)
-        if node.type == "arithmetic_expansion":
+        if source.startswith("$((") and source.endswith("))"):
             formula = re.sub(r"\$\{?([A-Za-z_]\w*)\}?", r"\1", source[3:-2])
             return calculated(formula, self.get) or unknown(source)
+        if node.has_error and (plain := _PLAIN_DEFAULT.fullmatch(source)) and not splits:
+            return self.get(plain[1]) or _in_quotes(plain[2])
+        if node.has_error:
+            return unknown(source)
         if node.type == "command_substitution":
-            text = self._printed_path(node) or unknown(source)
+            text = self._printed(node) or unknown(source)
         else:
             text = self._parameter(node, source, splits)
         self._reading.charged(text)
         if splits and _QUOTED not in text:
-            return re.sub(r"[ \t\n]+", _BREAK, text)
+            return re.sub(f"[{re.escape(self.get('IFS') or _SPACES)}]+", _BREAK, text)
         return text
 
     def _items(self, name: str, index: str | None) -> list[str] | None:
@@ -168,8 +172,8 @@ class Words:
                 pieces.append(self._piece(node, splits=True))
         return "".join(pieces)
 
-    def _printed_path(self, node: Node) -> str | None:
-        """Return what `$(dirname "$0")` and the other ways to find a script's folder print."""
+    def _printed(self, node: Node) -> str | None:
+        """Return what `$(seq 0 9)`, `$(dirname "$0")` and the other ways to find a script's folder print."""
         directory, printed = self.directory, None
         for command in _commands_in(node):
             program, *rest = self.split(words_of(command, command.named_children)) or [""]
@@ -184,6 +188,8 @@ class Words:
                 printed = base_name(path)
             elif program in ("realpath", "readlink"):
                 printed = posixpath.normpath(joined(directory, path))
+            elif program == "seq" and (ends := re.fullmatch(r"([0-9]{1,3}) ([0-9]{1,3})", " ".join(rest))):
+                printed = "\n".join(map(str, range(int(ends[1]), int(ends[2]) + 1)))
             else:
                 return None
             if is_unknown(path):

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from fit.check.files.process import Process, joined
@@ -48,6 +48,7 @@ _WRAPPERS = {
     "wsl": "-d --distribution -u --user --cd",
 }
 _WITH_AN_OPERAND = ("chrt", "flock", "taskset", "timeout")
+_LONG_WITH_ONE_DASH = ("-Logfile", "-config", "-listen", "-watch-config")  # screen's and llama-swap's
 _DETACHING = ("screen", "systemd-run")
 _LEFT_OUT_OF_COMMANDS = ("env", "exec", "command")  # their effect is in the process's variables
 
@@ -80,6 +81,10 @@ def unwrapped(process: Process) -> Process:
 
 
 def leading_options(words: Sequence[str], with_value: Collection[str]) -> tuple[Options, list[str]]:
+    return options_by(words, with_value.__contains__)
+
+
+def options_by(words: Sequence[str], takes_value: Callable[[str], bool]) -> tuple[Options, list[str]]:
     """Return the options before the first operand, as getopt reads them, and the words from that operand on."""
     options: Options = []
     rest = list(reversed(words))
@@ -87,12 +92,12 @@ def leading_options(words: Sequence[str], with_value: Collection[str]) -> tuple[
         word = rest.pop()
         if word == "--":
             break
-        if word.startswith("--") or word in with_value:
+        if word.startswith("--") or word.partition("=")[0] in _LONG_WITH_ONE_DASH:
             name, has_value, value = word.partition("=")
-            options.append((name, rest.pop() if name in with_value and not has_value and rest else value))
+            options.append((name, rest.pop() if takes_value(name) and not has_value and rest else value))
             continue
         for place, letter in enumerate(word[1:], 2):
-            if f"-{letter}" in with_value:
+            if takes_value(f"-{letter}"):
                 options.append((f"-{letter}", word[place:].removeprefix("=") or (rest.pop() if rest else "")))
                 break
             options.append((f"-{letter}", ""))
