@@ -1,11 +1,12 @@
 """Seeded random plans with the default allowance, and how each fares on null CUDA."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from random import Random
 
 from fit.job import Job
 from fit.llamacpp.draft import runs_mtp
+from fit.llamacpp.engine import Engine
 from fit.plan import Plan
 from fit.request import Goal, Request
 from fit.units import MIB
@@ -17,7 +18,7 @@ from lab.jobs import example
 from lab.more_models import more_models
 from lab.nullcuda.cards import MULTIPROCESSORS
 from lab.nullcuda.load import Load
-from runtime.planning import plan_job
+from runtime.planning import plan_job, prepare_job
 from runtime.rigs.resolve import resolve_rig
 
 DRIVER_BYTES = 128 * MIB  # published logs leave 30 to 76 MiB beyond the engine's peak, without CUDA graphs
@@ -67,9 +68,9 @@ def _random_job(chance: Random) -> Job:
         split_mode="tensor" if count > 1 and chance.random() < 0.15 else "auto",
         mtp=True if runs_mtp(model) and chance.random() < 0.5 else None,
     )
-    is_llama_70b = model.source.startswith("example:llama-3.3-70b")
-    draft = example("llama-3-8b:Q2_K") if is_llama_70b and chance.random() < 0.5 else None
-    return Job(model, rig, request, draft=draft)
+    if model.source.startswith("example:llama-3.3-70b") and chance.random() < 0.5:
+        request = replace(request, draft="example:llama-3-8b:Q2_K")
+    return prepare_job(model, rig, request, Engine(), sidecar=False)
 
 
 def _random_model(chance: Random) -> Model:

@@ -1,6 +1,7 @@
 """Links null CUDA against the lab's engine."""
 
 import subprocess
+from functools import partial
 from pathlib import Path
 
 from lab.build_engine import VERSION, build_folder
@@ -18,16 +19,18 @@ def library() -> Path:
 
 def exercise() -> Path:
     """Return the program that works a launch to its full context."""
-    return made(f"{VERSION}/exercise-{edition(HERE / 'exercise.cpp')}", _link_exercise)
+    source = HERE / "exercise.cpp"
+    return made(f"{VERSION}/exercise-{edition(source)}", partial(link_program, source))
+
+
+def link_program(source: Path, target: Path) -> None:
+    """Compile a program that uses the engine's libraries."""
+    _compile([source], target, ["llama-common", "llama", "ggml", "ggml-base"])
 
 
 def _link_library(target: Path) -> None:
     options = ["-shared", "-Wl,-z,defs,-z,nodelete,-Bsymbolic"]
     _compile([*options, *_OWN_SOURCES, *backend_objects()], target, ["ggml-base", "ggml-cpu", "dl"])
-
-
-def _link_exercise(target: Path) -> None:
-    _compile([HERE / "exercise.cpp"], target, ["llama-common", "llama", "ggml", "ggml-base"])
 
 
 def _compile(arguments: list[str | Path], target: Path, libraries: list[str]) -> None:
