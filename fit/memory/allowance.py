@@ -113,13 +113,13 @@ def _draft_roles(job: Job, settings: Settings, gpu: Gpu, roles: DeviceRoles) -> 
     if job.draft:
         if settings.draft_device not in (gpu.name, None):
             return None
-        return _every_role(job.draft)
+        return replace(_every_role(job.draft), part=None if settings.draft_device else roles.part)
     if drafter_of(settings) is not SpecType.MTP:
         return None
     # NextN blocks come last, so they are beside the output. Their experts may be on any card, or staged from RAM.
     nextn = frozenset(layer for layer in roles.blocks if layer.nextn)
     if roles.outputs or nextn:
-        return replace(_every_role(job.model), blocks=nextn or roles.blocks)
+        return replace(_every_role(job.model), blocks=nextn or roles.blocks, part=roles.part)
     return DeviceRoles(feed_forward=roles.feed_forward) if job.model.expert_count and not roles.pipelined else None
 
 
@@ -142,7 +142,7 @@ def _real_load(job: Job, settings: Settings, roles: DeviceRoles, fusion: int | N
     row = job.model.embedding_length * settings.ubatch_tokens * F32
     regrowth = min(_REGROWN_ROWS * row, _MOST_REGROWTH)
     if fusion is not None:  # virtual cards have reserved as a real load does, with fused kernels
-        return fusion + regrowth
+        return max(0, fusion) + regrowth  # the user can turn fusion off, so a saving is not taken
     if job.engine.counts_itself:  # its count has the fused kernels in it
         return regrowth + (row if len(job.rig.gpus) > 1 else 0)
     # The kernel that weights and sums the experts' results cannot overwrite them (runtime/engine/dryrun/fusion.py).

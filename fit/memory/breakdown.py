@@ -27,7 +27,7 @@ class Counts:
     main: Mapping[str, Breakdown]
     draft: Mapping[str, Breakdown] = field(default_factory=dict)  # a draft model, or the MTP context
     projector: Mapping[str, Breakdown] = field(default_factory=dict)
-    fusion: Mapping[str, int] = field(default_factory=dict)  # what CUDA's fused kernels add, where it was counted
+    fusion: Mapping[str, int] = field(default_factory=dict)  # real compute buffers less the counted ones, if known
     verified: bool = False
     unsure: bool = False  # an estimate for an architecture that was never held against the engine
     refused_attention: bool = False  # CUDA has no flash attention for this model's heads

@@ -3,16 +3,24 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fit.hardware.rig import HOST, Rig
 from fit.launch import Launch
 from fit.llamacpp.offload import prompt_device
-from fit.llamacpp.tensor_split import as_one_device, is_tensor_split
+from fit.llamacpp.tensor_split import as_one_device, card_shares, is_tensor_split
 from fit.memory.weights import loaded_tensors
 from fit.memory.widths import is_block_matrix, widths
 from fit.placement import Placement
 from gguf_tools.model import Layer, Model, Role, Tensor
+
+
+@dataclass(frozen=True)
+class Part:
+    """A card's place in a tensor split."""
+
+    shares: tuple[float, ...]  # `-ts`
+    card: int
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class DeviceRoles:
     uploaded_weights: int = 0  # copies of weights in RAM that it holds at once, to compute prompts with them
     uploads_blocks: bool = False  # it also computes prompts for blocks whose cache is in RAM
     pipelined: bool = False
+    part: Part | None = None  # None: it multiplies by whole matrices
 
 
 @dataclass(frozen=True)
@@ -70,7 +79,9 @@ def roles_by_device(model: Model, rig: Rig, launch: Launch, *, mtp: bool = False
     placement, settings = launch.placement, launch.settings
     if is_tensor_split(launch):  # every card runs the whole graph
         pooled = roles_by_device(model, rig, as_one_device(launch), mtp=mtp)
-        return dict.fromkeys(placement.devices, pooled[placement.devices[0]]) | {HOST: pooled[HOST]}
+        common, shares = pooled[placement.devices[0]], card_shares(placement)
+        cards = {name: replace(common, part=Part(shares, card)) for card, name in enumerate(placement.devices)}
+        return cards | {HOST: pooled[HOST]}
     prompts_on = prompt_device(rig, placement.devices, settings, settings.ubatch_tokens)
     holdings = _holdings(model, placement, prompts_on, mtp=mtp)
     return assign_roles(

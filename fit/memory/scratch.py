@@ -4,15 +4,17 @@ Each op takes what it needs and gives it back, and the pool never shrinks (ggml-
 So it grows to the need of the hungriest single op that the card runs.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from fit.launch import Settings
+from fit.llamacpp.slices import Cut, cuts_of, slice_shares
 from fit.memory.kernels import Kernels, Matrix, product_bytes
 from fit.memory.kv_cache import cells
-from fit.memory.roles import DeviceRoles
+from fit.memory.roles import DeviceRoles, Part
 from fit.memory.widths import widths
 from fit.units import F16, F32, MIB
 from gguf_tools.model import Layer, Model, Role, Tensor
@@ -33,31 +35,67 @@ _LOOKED_UP = ("embed_tokens", "tid2eid", "_embd")  # tables in a block, whose ro
 
 
 @dataclass(frozen=True)
+class _Weights:
+    """A kind of matrix, and how tensor split divides it."""
+
+    matrix: Matrix
+    cut: Cut | None
+    axis: int
+
+    def slice_on(self, part: Part | None) -> Matrix:
+        if part is None or self.cut is None:
+            return self.matrix
+        side = ("inputs", "outputs", "heads")[self.axis]
+        length = math.ceil(getattr(self.matrix, side) * _share(self.cut, part))
+        return replace(self.matrix, **{side: length})
+
+
+@dataclass(frozen=True)
 class _Matrices:
     """The kinds of matrix in a model, by the role that makes a card multiply them."""
 
-    of_block: Mapping[Layer, frozenset[Matrix]]
-    feed_forward: Mapping[Matrix, int]  # each with the least `DeviceRoles.feed_forward` of a card that has it
-    output: frozenset[Matrix]
-    embedding: frozenset[Matrix]
+    of_block: Mapping[Layer, frozenset[_Weights]]
+    feed_forward: Mapping[_Weights, int]  # each with the least `DeviceRoles.feed_forward` of a card that has it
+    output: frozenset[_Weights]
+    embedding: frozenset[_Weights]
 
 
 @lru_cache(maxsize=4096)
 def pool_bytes(model: Model, settings: Settings, roles: DeviceRoles, kernels: Kernels, outputs: int) -> int:
     """`outputs` is the most tokens that get logits at once."""
-    matrices, tokens = _matrices(model), settings.ubatch_tokens
+    part, tokens = roles.part, settings.ubatch_tokens
+    matrices = _matrices(model, len(part.shares) if part else 0)
+    multiplied = {weights for weights, width in matrices.feed_forward.items() if width <= roles.feed_forward}
+    if roles.embeds:
+        multiplied |= matrices.embedding
     needs = [_SMALL_OPS]
     for layer in roles.blocks:
-        needs += [product_bytes(matrix, tokens, kernels) for matrix in matrices.of_block.get(layer, ())]
-        needs += _mixing_needs(model, layer, settings, kernels)
-    for matrix, width in matrices.feed_forward.items():
-        if width <= roles.feed_forward:
-            needs.append(product_bytes(matrix, tokens, kernels))
-    if roles.embeds:
-        needs += [product_bytes(matrix, tokens, kernels) for matrix in matrices.embedding]
+        multiplied.update(matrices.of_block.get(layer, ()))
+        needs += _mixing_needs(model, _heads_on(model, layer, part), settings, kernels)
+    needs += [product_bytes(weights.slice_on(part), tokens, kernels) for weights in multiplied]
     if roles.outputs:
-        needs += [product_bytes(matrix, outputs, kernels) for matrix in matrices.output]
+        needs += [product_bytes(weights.slice_on(part), outputs, kernels) for weights in matrices.output]
     return max(needs)
+
+
+def _share(cut: Cut | None, part: Part) -> float:
+    return slice_shares(cut, part.shares)[part.card]
+
+
+def _heads_on(model: Model, layer: Layer, part: Part | None) -> Layer:
+    """Return the layer with the most query heads that a card has of any such block."""
+    if part is None:
+        return layer
+    cuts = _head_cuts(model, len(part.shares))[layer]
+    return replace(layer, heads=math.ceil(layer.heads * max(_share(cut, part) for cut in cuts)))
+
+
+@lru_cache(maxsize=32)
+def _head_cuts(model: Model, cards: int) -> Mapping[Layer, set[Cut | None]]:
+    cuts: dict[Layer, set[Cut | None]] = defaultdict(set)
+    for layer, block in zip(model.layers, cuts_of(model, cards).blocks, strict=True):
+        cuts[layer].add(block.mixing)
+    return cuts
 
 
 @lru_cache(maxsize=256)
@@ -119,16 +157,18 @@ def _mixing_needs(model: Model, layer: Layer, settings: Settings, kernels: Kerne
 
 
 @lru_cache(maxsize=32)
-def _matrices(model: Model) -> _Matrices:
-    of_block: dict[Layer, set[Matrix]] = defaultdict(set)
-    feed_forward: dict[Matrix, int] = {}
+def _matrices(model: Model, cards: int) -> _Matrices:
+    """`cards` is the number that share each tensor, or 0 without tensor split."""
+    cuts = cuts_of(model, cards).tensors if cards else {}
+    of_block: dict[Layer, set[_Weights]] = defaultdict(set)
+    feed_forward: dict[_Weights, int] = {}
     output, embedding = set(), set()
     steps = widths(model).feed_forward
     tensors = (*model.tensors, model.tied_copy) if model.tied_output else model.tensors
     for tensor in tensors:
         if len(tensor.shape) < 2 or tensor.role is Role.EMBEDDING or not tensor.name.endswith(".weight"):
             continue
-        matrix = _matrix(model, tensor)
+        matrix = _Weights(_matrix(model, tensor), *cuts.get(tensor.name, (None, 0)))
         if tensor.name in steps:
             feed_forward[matrix] = min(steps[tensor.name], feed_forward.get(matrix, steps[tensor.name]))
         elif tensor.name.startswith("per_layer_model_proj"):

@@ -86,13 +86,13 @@ class Worker:
         return {"counts": counts, "fusion": dict(growth), "refused_attention": cards.refused_attention}
 
     def _growth(self, context: int, outputs: int, counted: Rows, cards: VirtualCards) -> dict[str, int]:
-        """Return how much larger each compute buffer is in a real load. The user can turn fusion off, so never less."""
+        """Return how much larger each compute buffer is in a real load. It may also be smaller."""
         with cards.as_in_a_real_load():
             sizes = reserved_buffers(self._library, context, outputs)
         if sizes is None:
             raise RefusedError
         real = self._by_device({buffer_type: [0, 0, size] for buffer_type, size in sizes.items()}, cards)
-        return {name: max(0, real[name][2] - row[2]) for name, row in counted.items() if name in real}
+        return {name: real[name][2] - row[2] for name, row in counted.items() if name in real}
 
     def _by_device(self, rows: dict[int, list[int]], cards: VirtualCards) -> Rows:
         """Return rows by the device's name, from rows by buffer type."""
