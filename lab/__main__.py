@@ -1,6 +1,13 @@
 """Build all of the lab, and print where each piece is: python -m lab"""
 
+from concurrent.futures import ThreadPoolExecutor
+
+from lab.architectures import architecture_models
 from lab.built import FAMILIES, cuda_fusion, llama_server, real_model, standin_env, tiny_model
+from lab.nullcuda.build import exercise, library
 
 print(llama_server(), standin_env({})["GGML_BACKEND_PATH"], cuda_fusion(), sep="\n")
-print(*map(tiny_model, FAMILIES), real_model("smollm"), real_model("granite"), sep="\n")
+with ThreadPoolExecutor(1) as downloader:  # the weights arrive while null CUDA compiles
+    real_models = downloader.map(real_model, ("smollm", "granite"))
+    print(library(), exercise(), architecture_models()[0].parent, sep="\n")
+    print(*map(tiny_model, FAMILIES), *real_models, sep="\n")

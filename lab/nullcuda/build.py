@@ -6,14 +6,14 @@ from pathlib import Path
 
 from lab.build_engine import VERSION, build_folder
 from lab.cache import edition, made
-from lab.nullcuda.compile_backend import COMPILER, HERE, backend_objects, include_flags
+from lab.nullcuda.compile_backend import COMPILER, HERE, SOURCES, backend_objects, include_flags
 
 _OWN_SOURCES = [HERE / name for name in ("runtime.cpp", "backend.cpp", "shortcuts.cpp")]
 
 
 def library() -> Path:
     """Return the ggml backend, for GGML_BACKEND_PATH and LD_PRELOAD."""
-    name = edition(*_OWN_SOURCES, HERE / "prelude.h", HERE / "host_code.py")
+    name = edition(*_OWN_SOURCES, *SOURCES)
     return made(f"{VERSION}/libnullcuda-{name}.so", _link_library)
 
 
@@ -29,7 +29,7 @@ def link_program(source: Path, target: Path) -> None:
 
 
 def _link_library(target: Path) -> None:
-    options = ["-shared", "-Wl,-z,defs,-z,nodelete,-Bsymbolic"]
+    options = ["-O1", "-shared", "-Wl,-z,defs,-z,nodelete,-Bsymbolic"]
     _compile([*options, *_OWN_SOURCES, *backend_objects()], target, ["ggml-base", "ggml-cpu", "dl"])
 
 

@@ -26,12 +26,13 @@ _EMPTY_HEADERS = (
 _CACHE_TYPES = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "bf16", "f16", "f8_e4m3")
 _VECTOR_TYPES = ("q4_0", "q8_0", "f16", "bf16", "f8_e4m3")  # the default of GGML_CUDA_FA_QUANTS
 _TEMPLATE_FAMILIES = ("mmq", "fattn-mma", "fattn-tile", "mmf")
+_BUSY_UNIT = "ggml-cuda"  # a load spends its time here, so this alone is worth optimizing
+SOURCES = (HERE / "host_code.py", HERE / "prelude.h", HERE / "compile_backend.py")
 
 
 def backend_objects() -> list[Path]:
     """Return the backend's object files."""
-    name = edition(HERE / "host_code.py", HERE / "prelude.h")
-    return sorted(made(f"{VERSION}/cuda-host-code-{name}", _compile_all).glob("*.o"))
+    return sorted(made(f"{VERSION}/cuda-host-code-{edition(*SOURCES)}", _compile_all).glob("*.o"))
 
 
 def include_flags() -> list[str]:
@@ -61,11 +62,12 @@ def _units(cuda: Path) -> dict[str, str]:
         lines = [line for file in files for line in file.read_text(encoding="utf-8").splitlines()]
         includes = dict.fromkeys(line for line in lines if line.startswith("#include"))
         units[f"{family}-instances"] = "\n".join([*includes, *(line for line in lines if line not in includes)])
-    return units | {file.stem: f'#include "{file}"' for file in cuda.glob("*.cu")}
+    units |= {file.stem: f'#include "{file}"' for file in cuda.glob("*.cu")}
+    return {_BUSY_UNIT: units[_BUSY_UNIT]} | units  # the slowest first, so that no core waits for it at the end
 
 
 def _compile_all(folder: Path) -> None:
-    print("Compiling the CUDA backend's host code, once. This takes about 2 minutes on two cores.", file=sys.stderr)
+    print("Compiling the CUDA backend's host code, once. This takes about a minute on two cores.", file=sys.stderr)
     cuda = engine_source() / "ggml" / "src" / "ggml-cuda"
     for name in _EMPTY_HEADERS:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -84,15 +86,8 @@ def _compile_all(folder: Path) -> None:
     subprocess.run([*compiler, "-ftoplevel-reorder", "-xc++-header", precompiled], check=True)
 
     def compile_unit(name: str, text: str) -> None:
-        command = [
-            *compiler,
-            "-ftoplevel-reorder",
-            f"-include{precompiled}",
-            "-xc++",
-            "-c",
-            "-",
-            f"-o{folder / name}.o",
-        ]
+        options = ["-O1" if name == _BUSY_UNIT else "-ftoplevel-reorder", f"-include{precompiled}"]
+        command = [*compiler, *options, "-xc++", "-c", "-", f"-o{folder / name}.o"]
         subprocess.run(command, input=filtered(text, prelude, common), text=True, check=True)
 
     units = _units(cuda)
