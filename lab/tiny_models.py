@@ -1,10 +1,10 @@
-"""Tiny models with random weights, one for each kind of cache.
+"""Tiny models with random weights, one for each kind of cache, and one with a NextN block.
 
 They accept any text, and reply with two-letter words that depend on all of it. They never end a reply themselves.
 """
 
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import gguf
@@ -29,6 +29,7 @@ class Family:
     architecture: str
     keys: dict[str, int | list[int]]
     blocks: list[Shapes]
+    norms: Shapes = field(default_factory=lambda: _NORMS)
 
 
 _NORMS: Shapes = {"attn_norm.weight": (WIDTH,), "ffn_norm.weight": (WIDTH,)}
@@ -88,6 +89,39 @@ _EXPERT_KEYS: dict[str, int | list[int]] = {
 }
 
 
+# Qwen3.5's gated delta net, with 2 heads of 128 for keys and 4 for values, its gated attention, and a NextN block.
+_DELTA_NET: Shapes = {
+    "attn_qkv.weight": (WIDTH, 2 * 256 + 512),
+    "attn_gate.weight": (WIDTH, 512),
+    "ssm_conv1d.weight": (4, 2 * 256 + 512),
+    "ssm_dt.bias": (4,),
+    "ssm_a": (4,),
+    "ssm_beta.weight": (WIDTH, 4),
+    "ssm_alpha.weight": (WIDTH, 4),
+    "ssm_norm.weight": (128,),
+    "ssm_out.weight": (512, WIDTH),
+}
+_GATED_ATTENTION: Shapes = _ATTENTION | _HEAD_NORMS | {"attn_q.weight": (WIDTH, 2 * HEADS * HEAD)}
+_QWEN35_NORMS: Shapes = {"attn_norm.weight": (WIDTH,), "post_attention_norm.weight": (WIDTH,)}
+_NEXTN: Shapes = {
+    "nextn.eh_proj.weight": (2 * WIDTH, WIDTH),
+    "nextn.enorm.weight": (WIDTH,),
+    "nextn.hnorm.weight": (WIDTH,),
+}
+_NEXTN_KEYS: dict[str, int | list[int]] = {
+    "block_count": LAYERS + 1,
+    "nextn_predict_layers": 1,
+    "full_attention_interval": 3,
+    "rope.dimension_sections": [11, 11, 10, 0],
+    "ssm.conv_kernel": 4,
+    "ssm.inner_size": 512,
+    "ssm.state_size": 128,
+    "ssm.time_step_rank": 4,
+    "ssm.group_count": 2,
+}
+_LOUD_EMBEDDINGS = 4.0  # against about 2 that all the blocks add: the last token then often decides the next
+
+
 def _feed_forward(suffix: str, width: int, *experts: int) -> Shapes:
     return {
         f"ffn_gate{suffix}.weight": (WIDTH, width, *experts),
@@ -111,6 +145,13 @@ FAMILIES = {
     ),
     "recurrent": Family(
         "granitehybrid", _MAMBA_KEYS, [_MAMBA | _DENSE, _MAMBA | _DENSE, _ATTENTION | _DENSE] * (LAYERS // 3)
+    ),
+    "nextn": Family(
+        "qwen35",
+        _NEXTN_KEYS,
+        [_DELTA_NET | _DENSE, _DELTA_NET | _DENSE, _GATED_ATTENTION | _DENSE] * (LAYERS // 3)
+        + [_GATED_ATTENTION | _DENSE | _NEXTN],
+        _QWEN35_NORMS,
     ),
 }
 
@@ -140,6 +181,10 @@ def _add_tensor(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], rand
         weights[:] = 1
     elif name.endswith("ssm_a"):
         weights[:] = -0.02  # a slow decay, so that the state remembers far back
+    elif name.endswith("eh_proj.weight"):  # it guesses from the last token alone, and so is right only at times
+        weights = _LOUD_EMBEDDINGS * np.eye(*shape[::-1], dtype=np.float32)
+    elif name == "token_embd.weight" and writer.arch == "qwen35":
+        weights *= _LOUD_EMBEDDINGS * WIDTH**0.5
     elif name == "output.weight":
         weights *= 6
         weights[:-_WORDS] = 0  # so that only words are ever likely
@@ -172,7 +217,7 @@ def write_tiny_model(family_name: str, path: Path) -> None:
     table = (WIDTH, len(_TOKENS))
     shapes: Shapes = {"token_embd.weight": table, "output_norm.weight": (WIDTH,), "output.weight": table}
     for index, block in enumerate(family.blocks):
-        shapes |= {f"blk.{index}.{name}": shape for name, shape in (_NORMS | block).items()}
+        shapes |= {f"blk.{index}.{name}": shape for name, shape in (family.norms | block).items()}
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         _add_tensor(writer, name, shape, random)

@@ -13,8 +13,9 @@ from fit.hardware.rig import Calibration, NumaNode
 from fit.launch import NumaPolicy
 from fit.units import GIB, MIB
 from runtime.bench.calibrate import calibrated, shortfalls
+from runtime.bench.changes import Change, changed, changes_to_try
 from runtime.bench.report import benchmark
-from runtime.bench.tune import Change, Trial, changed, changes_to_try, tune
+from runtime.bench.tune import Trial, tune
 from runtime.bench.workload import BenchWork, Measurement, filled, predicted, steady_rate, workload_for
 from runtime.presets.store import open_preset
 from runtime.rigs.calibration import calibration_path, store_calibration, stored_calibration
@@ -101,7 +102,7 @@ def test_tuning_tries_every_setting_but_those_that_the_user_set(hybrid):
 
 
 def test_a_trial_that_passes_the_deadline_is_cut_off(hybrid):
-    first = Trial(Change(), hybrid, Measurement(1.0, 1.0))
+    first = Trial(Change(), hybrid, (Measurement(1.0, 1.0),))
     trials, winner = tune(first, None, workload_for(hybrid), 0.0, lambda change: None)
     assert winner is first
     assert {trial.problem for trial in trials[1:]} == {"out of time"}
@@ -109,7 +110,7 @@ def test_a_trial_that_passes_the_deadline_is_cut_off(hybrid):
 
 def test_a_ubatch_that_the_prompt_cannot_tell_apart_is_not_tried(hybrid, monkeypatch):
     monkeypatch.setattr("runtime.bench.tune.changes_to_try", lambda plan: [Change(ubatch=1024)])
-    first = Trial(Change(), hybrid, Measurement(1.0, 1.0))
+    first = Trial(Change(), hybrid, (Measurement(1.0, 1.0),))
     (_, trial), _ = tune(first, None, BenchWork(32, 512, 16), float("inf"), lambda change: None)
     assert trial.problem == "needs a larger --budget"
 
@@ -145,7 +146,7 @@ def test_tune_saves_a_faster_setting_to_the_preset(cli, tiny_model, llama_server
     cli("plan", tiny_model("plain"), *SMALL, "--ubatch", "1", "--goal", "prefill", "--save", "slow", "--seed", "7")
     path = open_preset("slow").path
     path.write_text(path.read_text().replace("ubatch = 1\n", "", 1))  # from [request]: as if the planner had chosen it
-    result = cli("bench", "slow", "--tune", "--budget", "2m", "--json", "--llama-server", llama_server)
+    result = cli("bench", "slow", "--tune", "--budget", "25s", "--json", "--llama-server", llama_server)
     (winner,) = [trial for trial in report(result)["trials"] if trial["winner"]]
     preset = open_preset("slow")
     assert "Trying ubatch" in result.stderr

@@ -15,9 +15,11 @@ from gguf_tools.model import Model, Tensor
 
 MOST_ZERO_SLOTS = 64
 # The odds of a hit are this many times those of a random expert being cached. Six rates of two Qwen models give 9 to
-# 15 (llama.cpp pull request 27861; kekzl/imp pull request 1374), and one of DeepSeek V4 gives about 3.
-HIT_ODDS = 10.0
-HIT_ODDS_RANGE = (3.0, 15.0)
+# 15 (llama.cpp pull request 27861; kekzl/imp pull request 1374).
+_HIT_ODDS = 12.0
+# A router with a bias was trained to use its experts evenly. DeepSeek V4 hit 57% with under a third of them cached.
+_HIT_ODDS_WITH_BIAS = 3.5
+HIT_ODDS_RANGE = (2.5, 15.0)
 _LEAST_RATE = 0.001
 _BANKS = ("gate_up", "gate", "up", "down")
 
@@ -87,10 +89,13 @@ def smallest_cache(model: Model, placement: Placement, settings: Settings) -> in
     return round_up(math.floor(max(needs)) + 1, MIB) if needs else 0
 
 
-def assumed_hit_rate(model: Model, group: CacheGroup, odds: float = HIT_ODDS) -> float:
+def assumed_hit_rate(model: Model, group: CacheGroup, odds: float | None = None) -> float:
     """Return the hit rate that published runs suggest, for when none was measured."""
     if group.slots < len(group.layers) * model.experts_used:
         return 0.0  # the layers evict each other's experts before the next token comes
+    if odds is None:
+        biased = f"blk.{group.layers[-1]}.exp_probs_b.bias" in model.by_name
+        odds = _HIT_ODDS_WITH_BIAS if biased else _HIT_ODDS
     return odds * group.fraction / (odds * group.fraction + 1 - group.fraction)
 
 

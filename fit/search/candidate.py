@@ -14,6 +14,7 @@ USUAL_UBATCH = 512  # llama-server's default
 
 # A launch must be faster than a plainer one by these factors. A lever's gain must be beyond the speed model's error.
 _LEVER = 1.05
+_EXPERT_CACHE = 1.15  # its gain is known less well than the other levers': see docs/speed.md
 # Both of these slow down long prompts, which a goal's own workload may not have.
 _SMALL_UBATCH = 1.01
 _NOT_PIPELINED = 1.005
@@ -42,7 +43,9 @@ def judge(job: Job, options: Options, launch: Launch, counts: Counts, idle_cache
 def reluctance(settings: Settings, cards: int, *, pipelined: bool) -> float:
     """Return the factor by which a launch's time is multiplied before it is compared with others."""
     factor = 1.0
-    for lever in (settings.moe_cache, settings.draft_tokens, settings.split_mode == "tensor"):
+    if settings.moe_cache:
+        factor *= _EXPERT_CACHE
+    for lever in (settings.draft_tokens, settings.split_mode == "tensor"):
         if lever:
             factor *= _LEVER
     if settings.ubatch < USUAL_UBATCH:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from fit.experts.cache import HIT_ODDS, HIT_ODDS_RANGE, CacheGroup, cache_groups
+from fit.experts.cache import HIT_ODDS_RANGE, CacheGroup, cache_groups
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
@@ -130,10 +130,10 @@ def _add_expert_cache(breakdown: TimeBreakdown, costs: OpCosts, groups: list[Cac
 def _hit_range(costs: OpCosts, groups: list[CacheGroup], cpu_share: float, seconds: float) -> tuple[float, float]:
     """Return the speed with the lowest and the highest published hit rates, as factors of the assumed one's."""
 
-    def change(odds: float) -> float:
+    def change(odds: float | None) -> float:
         return sum(time.decode for group in groups for *_, time in expert_cache_changes(costs, group, cpu_share, odds))
 
-    low, high = (seconds / (seconds + (change(odds) - change(HIT_ODDS))) for odds in HIT_ODDS_RANGE)
+    low, high = (seconds / (seconds + (change(odds) - change(None))) for odds in HIT_ODDS_RANGE)
     return low, high
 
 

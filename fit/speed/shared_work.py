@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from fit.experts.cache import HIT_ODDS, CacheGroup, assumed_hit_rate
+from fit.experts.cache import CacheGroup, assumed_hit_rate
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Settings
@@ -20,7 +20,7 @@ _LONG_PROMPT = 4096
 SMALL_UPLOAD_RATE = 0.7
 
 
-def hit_rate(job: Job, group: CacheGroup, odds: float = HIT_ODDS) -> float:
+def hit_rate(job: Job, group: CacheGroup, odds: float | None = None) -> float:
     """Return the given, the measured or else the assumed hit rate. A cache that no token outlasts has no hits."""
     assumed = assumed_hit_rate(job.model, group, job.measured.hit_odds or odds)
     if assumed and job.request.moe_hit_rate is not None:
@@ -29,7 +29,7 @@ def hit_rate(job: Job, group: CacheGroup, odds: float = HIT_ODDS) -> float:
 
 
 def expert_cache_changes(
-    costs: OpCosts, group: CacheGroup, cpu_share: float, odds: float = HIT_ODDS
+    costs: OpCosts, group: CacheGroup, cpu_share: float, odds: float | None = None
 ) -> Iterator[tuple[Work, str, Time]]:
     """Yield the time that a cache adds and takes away, by kind of work and device.
 

@@ -18,9 +18,10 @@ from rigfit.cli.options import Json, RequestOptions, RigOptions, grouped
 from rigfit.cli.preset_options import SaveOptions
 from rigfit.views.bench import Steps, show_report
 from rigfit.views.console import print_json
+from runtime.bench.changes import Change, changes_to_try
 from runtime.bench.conversations import replay
-from runtime.bench.report import Report, benchmark
-from runtime.bench.tune import Change, Trial, changes_to_try, tune
+from runtime.bench.report import Report, benchmark, with_rates_of_trials
+from runtime.bench.tune import Trial, tune, tunes_on_text
 from runtime.bench.workload import workload_for
 from runtime.launch import EngineChoice
 from runtime.presets.store import save_preset, write_preset
@@ -49,7 +50,9 @@ def bench(
     ] = None,
     save: Annotated[str | None, typer.Option("--save", metavar="NAME", help="Keep the fastest as this preset.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Let --save replace a preset.")] = False,
-    no_calibrate: Annotated[bool, typer.Option("--no-calibrate", help="Store no calibration.")] = False,
+    no_calibrate: Annotated[
+        bool, typer.Option("--no-calibrate", help="Store no calibration, acceptance or hit rate.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Measure a model's or preset's speed beside the prediction, and calibrate later plans with it."""
@@ -68,16 +71,19 @@ def bench(
     deadline = time.monotonic() + seconds
     with Steps(1 + (len(changes_to_try(plan)) if tuning else 0) + 2 * len(counts)) as steps:
         if tuning:  # two ubatches, so that a ubatch of twice the size gets a full one
-            work = workload_for(plan, wanted_depth, ubatches=2, fill_s=seconds * FILL_SHARE_OF_BUDGET)
+            work = workload_for(
+                plan, wanted_depth, ubatches=2, fill_s=seconds * FILL_SHARE_OF_BUDGET, on_text=tunes_on_text(plan)
+            )
         else:
             work = workload_for(plan, wanted_depth)
         steps.begin("Measuring the plan")
         with exit_on_signals(lambda number: 128 + number):  # as a shell reports it
             report = benchmark(plan, program, work, calibrate=not no_calibrate)
             if tuning:
-                first, work = Trial(Change(), plan, report.measured), report.work
+                first, work = Trial(Change(), plan, (report.measured,)), report.work
                 trials, winner = tune(first, program, work, deadline, lambda change: steps.begin(f"Trying {change}"))
                 report = replace(report, trials=tuple(trials), winner=winner)
+                report = report if no_calibrate else with_rates_of_trials(report)
         own = wanted.preset.path if wanted.preset and not (rig.given or request.given) else None
         report = _kept(report, sampling, save, force, own, launch.replan)
         modes: tuple[Save, ...] = ("lazy", "eager")

@@ -31,7 +31,8 @@ class Steps:
             self._bar.stop()
 
     def begin(self, text: str) -> None:
-        self._bar.update(self._task, completed=self._begun, description=text, refresh=True)
+        self._total = max(self._total, self._begun + 1)  # a tuning goes on for as long as its budget lasts
+        self._bar.update(self._task, completed=self._begun, total=self._total, description=text, refresh=True)
         self._begun += 1
         if self._bar.disable:
             self._out.print(f"[{self._begun}/{self._total}] {text}")
@@ -57,17 +58,27 @@ def _speeds(report: Report) -> Table:
         ("Decode", measured.decode_tps, predicted.decode_tps),
     ):
         table.add_row(label, Text(_rate(real), style="bold"), _rate(modelled), f"{real / modelled:.0%}")
+    for label, share, assumed in (
+        ("Drafts accepted", measured.acceptance, predicted.acceptance),
+        ("Expert cache hits", measured.hit_rate, predicted.hit_rate),
+    ):
+        if share is not None and assumed is not None:
+            table.add_row(label, Text(f"{share:.0%}", style="bold"), f"{assumed:.0%}", "")
     return table
 
 
 def _trials(report: Report) -> Table:
-    table = _table("Tuning, measured", "Prefill", "Decode")
+    table = _table("Tuning, measured", "Prefill", "Decode", "Runs")
     table.add_column("", overflow="fold")
     for trial in report.trials:
         rates = (_rate(trial.measured.prefill_tps), _rate(trial.measured.decode_tps)) if trial.measured else ("", "")
         won = trial is report.winner
         table.add_row(
-            str(trial.change), *rates, "winner" if won else plain(trial.problem), style="bold" if won else None
+            str(trial.change),
+            *rates,
+            str(len(trial.samples) or ""),
+            "winner" if won else plain(trial.problem),
+            style="bold" if won else None,
         )
     return table
 

@@ -3,13 +3,18 @@
 import math
 
 from fit.codes import Code
+from fit.experts.cache import assumed_hit_rate, cache_groups, hit_odds
 from fit.findings import Finding, warning
 from fit.hardware.rig import Calibration
+from fit.llamacpp.draft import drafter_of
 from fit.plan import Plan
+from fit.speed.drafting import drafter_name, first_token_for
+from fit.text_rates import TextRates
 from runtime.bench.workload import BenchWork, Measurement, predicted
 from runtime.rigs.calibration import GREATEST_RATIO, LEAST_RATIO
 
 SHORTFALL = 0.6  # of the prediction: below the range that the speed model gives for a known card
+MOST_TELLING_CACHE = 0.8  # of the experts: a larger cache has nearly only hits, whatever the model
 BUSY_CPUS = 0.5  # more than a desktop at rest keeps busy
 
 _CPU_CAUSES = (
@@ -65,6 +70,19 @@ def calibrated(plan: Plan, work: BenchWork, measured: Measurement) -> Calibratio
         cpu_prefill=_bounded(old.cpu_prefill * cpu_prefill),
         gpu_prefill=_bounded(old.gpu_prefill * gpu_prefill),
     )
+
+
+def text_rates(plan: Plan, measured: Measurement) -> TextRates:
+    """Return the measured acceptance and hit rate, in the forms that hold for other launches of this model."""
+    job, settings = plan.job, plan.launch.settings
+    first_token = {}
+    if measured.acceptance is not None and (drafter := drafter_of(settings)):
+        first_token[drafter_name(job, drafter)] = first_token_for(measured.acceptance, settings.draft_tokens)
+    groups = [group for group in cache_groups(job.model, plan.launch.placement, settings) if group.slots]
+    if measured.hit_rate is None or not groups or not all(assumed_hit_rate(job.model, group) for group in groups):
+        return TextRates(first_token)
+    fraction = sum(group.slots for group in groups) / sum(len(group.layers) * group.experts for group in groups)
+    return TextRates(first_token, hit_odds(measured.hit_rate, fraction) if fraction <= MOST_TELLING_CACHE else None)
 
 
 def _corrections(ratio: float, cpu_share: float) -> tuple[float, float]:

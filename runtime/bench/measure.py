@@ -3,13 +3,19 @@
 import dataclasses
 import json
 import os
+import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from fit.experts.cache import cache_groups
+from fit.experts.trace import TRACE_VARIABLE, replayed_hit_rate
 from fit.plan import Plan
 from gguf_tools.errors import EngineError
+from runtime.bench.real_text import answer_questions
 from runtime.bench.workload import BenchWork, Measurement, filled, long_enough, steady_rate
 from runtime.rigs.rpc import require_workers
 from runtime.serve.child import Child
@@ -19,7 +25,11 @@ from runtime.serve.engines import Service
 from runtime.serve.handover import python_process
 from runtime.serve.server import some_tokens, started
 
+if TYPE_CHECKING:
+    import httpx
+
 RESULT_MARK = "rigfit-measurement "
+_COMMON = {"cache_prompt": True, "id_slot": 0, "seed": 0, "ignore_eos": True}
 
 Result = tuple[BenchWork, Measurement]  # the work as it was done, and its speed
 
@@ -51,35 +61,51 @@ def _on_python(plan: Plan, work: BenchWork, deadline: float | None) -> Result:
 def _on_llama_server(plan: Plan, program: Path, work: BenchWork, deadline: float | None) -> Result:
     # A preset's extra flags may cap a reply or turn prompt reuse off, and none bears on speed.
     plan = dataclasses.replace(plan, launch=dataclasses.replace(plan.launch, extra_args=()))
-    service = Service(program, private_endpoint())
-    with started(plan, service, lambda line: None, deadline) as child, explained(child):
-        return _time_server(service.endpoint, some_tokens(plan, work.depth + work.prompt), work, deadline)
+    with tempfile.TemporaryDirectory(prefix="rigfit-bench-", ignore_cleanup_errors=True) as folder:
+        trace = Path(folder, "experts.trace")
+        env = {TRACE_VARIABLE: str(trace)} if plan.launch.settings.moe_cache else {}
+        service = Service(program, private_endpoint(), env=env)
+        with started(plan, service, lambda line: None, deadline) as child, explained(child):
+            work, measured = _time_server(service.endpoint, some_tokens(plan, work.depth + work.prompt), work, deadline)
+        if not trace.exists():
+            return work, measured
+        groups = cache_groups(plan.job.model, plan.launch.placement, plan.launch.settings)
+        return work, dataclasses.replace(measured, hit_rate=replayed_hit_rate(trace.read_bytes(), groups))
 
 
 def _time_server(endpoint: Endpoint, tokens: list[int], work: BenchWork, deadline: float | None) -> Result:
-    """Read llama-server's own timings, which come with each token."""
-    common = {"cache_prompt": True, "id_slot": 0, "seed": 0, "ignore_eos": True}
-    seconds: dict[int, float] = {}
+    """Read llama-server's own timings."""
     with client_for(endpoint) as client:
 
-        def fill(_: int, last: int) -> None:
-            request = {**common, "prompt": tokens[:last], "n_predict": 1}
-            client.post("/completion", json=request, timeout=_left(deadline)).raise_for_status()
+        def post(path: str, request: Mapping[str, object]) -> Any:
+            return client.post(path, json=request, timeout=_left(deadline)).raise_for_status().json()
+
+        def fill(_: int, last: int) -> Any:
+            return post("/completion", {**_COMMON, "prompt": tokens[:last], "n_predict": 1})
 
         work = filled(work, fill)
         prompt = tokens[: work.depth + work.prompt]
-        timed = {**common, "prompt": prompt, "n_predict": work.reply, "stream": True, "timings_per_token": True}
-        with client.stream("POST", "/completion", json=timed, timeout=_left(deadline)) as response:
-            for event in events_in(response):
-                _left(deadline)
-                if timings := event.get("timings"):
-                    seconds[timings["predicted_n"]] = timings["predicted_ms"] / 1000
-                    prefill_tps = timings["prompt_per_second"]
-                if long_enough(list(seconds.items())):
-                    break
+        if not work.text_cells:
+            return work, _time_reply(client, prompt, work, deadline)
+        prefill_tps = fill(work.depth, len(prompt))["timings"]["prompt_per_second"]
+        answers = answer_questions(post, prompt, work.text_cells)
+        return work, Measurement(answers.decode_tps, prefill_tps, answers.acceptance)
+
+
+def _time_reply(client: "httpx.Client", prompt: list[int], work: BenchWork, deadline: float | None) -> Measurement:
+    seconds: dict[int, float] = {}
+    timed = {**_COMMON, "prompt": prompt, "n_predict": work.reply, "stream": True, "timings_per_token": True}
+    with client.stream("POST", "/completion", json=timed, timeout=_left(deadline)) as response:
+        for event in events_in(response):
+            _left(deadline)
+            if timings := event.get("timings"):
+                seconds[timings["predicted_n"]] = timings["predicted_ms"] / 1000
+                prefill_tps = timings["prompt_per_second"]
+            if long_enough(list(seconds.items())):
+                break
     if len(seconds) < 2:
         raise EngineError("llama-server gave too few tokens to time.")
-    return work, Measurement(steady_rate(list(seconds.items())), prefill_tps)
+    return Measurement(steady_rate(list(seconds.items())), prefill_tps)
 
 
 def cpu_seconds_of_others() -> float:

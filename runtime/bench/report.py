@@ -10,11 +10,13 @@ from fit.findings import Finding
 from fit.hardware.rig import Calibration
 from fit.plan import Plan
 from fit.speed.prediction import Speed
-from runtime.bench.calibrate import calibrated, crowded, shortfalls, why_not_calibrate
+from fit.text_rates import TextRates
+from runtime.bench.calibrate import calibrated, crowded, shortfalls, text_rates, why_not_calibrate
 from runtime.bench.conversations import ReplayResult
 from runtime.bench.measure import cpu_seconds_of_others, measure
 from runtime.bench.tune import Trial
 from runtime.bench.workload import BenchWork, Measurement, predicted
+from runtime.models.text_rates import store_text_rates
 from runtime.rigs.calibration import store_calibration
 
 
@@ -42,7 +44,12 @@ class Report:
             "depth": self.work.depth,
             "prompt_tokens": self.work.prompt,
             "measured": dataclasses.asdict(self.measured),
-            "predicted": {"decode_tps": self.predicted.decode_tps, "prefill_tps": self.predicted.prefill_tps},
+            "predicted": {
+                "decode_tps": self.predicted.decode_tps,
+                "prefill_tps": self.predicted.prefill_tps,
+                "acceptance": self.predicted.acceptance,
+                "hit_rate": self.predicted.hit_rate,
+            },
             "calibration": self.calibration and dataclasses.asdict(self.calibration),
             "trials": [self._trial(trial) for trial in self.trials],
             "saved_to": self.saved_to and str(self.saved_to),
@@ -55,6 +62,7 @@ class Report:
             "change": str(trial.change),
             "argv": trial.plan and trial.plan.argv,
             "measured": trial.measured and dataclasses.asdict(trial.measured),
+            "measurements": len(trial.samples),
             "problem": trial.problem or None,
             "winner": trial is self.winner,
         }
@@ -65,7 +73,10 @@ def benchmark(plan: Plan, program: Path | None, work: BenchWork, *, calibrate: b
     start, others = time.monotonic(), cpu_seconds_of_others()
     work, measured = measure(plan, program, work)
     other_cpus = (cpu_seconds_of_others() - others) / (time.monotonic() - start)
-    findings, reason = shortfalls(plan, work, measured), why_not_calibrate(plan)
+    expected = predicted(plan, work)
+    rates = text_rates(plan, measured)
+    known = _knowing(plan, rates)  # a text that is hard to guess is no fault of the rig's
+    findings, reason = shortfalls(known, work, measured), why_not_calibrate(plan)
     if any(finding.code == Code.DECODE_SHORTFALL for finding in findings) and crowded(plan, other_cpus):
         reason = f"other programs kept {other_cpus:.1f} CPUs busy"
     calibration = None
@@ -77,5 +88,33 @@ def benchmark(plan: Plan, program: Path | None, work: BenchWork, *, calibrate: b
         findings.append(
             Finding(Code.CALIBRATED, f"Later plans on this rig are calibrated. To undo that, delete {path}")
         )
+    if calibrate:
+        findings += _keep_text_rates(plan, rates)
     engine = "llama-server" if program else "python"
-    return Report(plan, engine, work, measured, predicted(plan, work), tuple(findings), calibration)
+    return Report(plan, engine, work, measured, expected, tuple(findings), calibration)
+
+
+def with_rates_of_trials(report: Report) -> Report:
+    """Store what a tuning's trials measured of the text. The winner's rates count before the others'."""
+    rates = TextRates()
+    for trial in (*reversed(report.trials), report.winner):
+        if trial and trial.plan and trial.measured:
+            rates = rates.updated(text_rates(trial.plan, trial.measured))
+    others = [finding for finding in report.findings if finding.code != Code.RATES_STORED]
+    return dataclasses.replace(report, findings=(*others, *_keep_text_rates(report.plan, rates)))
+
+
+def _keep_text_rates(plan: Plan, rates: TextRates) -> list[Finding]:
+    """Store the acceptance and the hit rate, if any was measured, and say so."""
+    if rates == TextRates():
+        return []
+    path = store_text_rates(plan.job.model, rates)
+    kept = ["acceptance"] if rates.first_token else []
+    kept += ["hit rate"] if rates.hit_odds else []
+    message = f"Later plans of this model use the measured {' and '.join(kept)}. To undo that, delete {path}"
+    return [Finding(Code.RATES_STORED, message)]
+
+
+def _knowing(plan: Plan, rates: TextRates) -> Plan:
+    job = plan.job
+    return dataclasses.replace(plan, job=dataclasses.replace(job, measured=job.measured.updated(rates)))

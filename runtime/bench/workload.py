@@ -16,6 +16,7 @@ PROMPT_PATIENCE = 4  # the timed prompt may take this many times as long as the 
 DECODE_SECONDS = 3.0
 FEWEST_PROMPT_TOKENS = 128
 FEWEST_REPLY_TOKENS, MOST_REPLY_TOKENS = 11, 128
+MOST_TEXT_CELLS = 768
 BLOCKS = 5
 _SPARE_CELLS = 4  # llama-server stops a reply just short of a full context
 
@@ -26,25 +27,38 @@ class BenchWork:
     prompt: int
     reply: int  # at most: see `long_enough`
     fill_s: float | None = None  # if set, `depth` and `prompt` are the most: see `filled`
+    text_cells: int = 0  # if set, decode is timed on answers to real questions, which may fill this many cells
 
 
 @dataclass(frozen=True)
 class Measurement:
     decode_tps: float
     prefill_tps: float
+    acceptance: float | None = None  # accepted over drafted tokens, on real text
+    hit_rate: float | None = None  # of the expert cache, on real text
 
 
-def workload_for(plan: Plan, depth: int | None = None, *, ubatches: int = 1, fill_s: float = FILL_SECONDS) -> BenchWork:
+def depends_on_text(plan: Plan) -> bool:
+    """Return whether random tokens would give this launch another speed than real text does."""
+    settings = plan.launch.settings
+    return not plan.job.engine.python and bool(settings.draft_tokens or settings.moe_cache)
+
+
+def workload_for(
+    plan: Plan, depth: int | None = None, *, ubatches: int = 1, fill_s: float = FILL_SECONDS, on_text: bool = False
+) -> BenchWork:
     """Without a `depth`, go as deep as the plan's prediction, or as deep as `fill_s` allows."""
     settings = plan.launch.settings
     room = min(settings.n_ctx_seq, plan.job.model.context_length or settings.n_ctx_seq) - _SPARE_CELLS
     reply = min(MOST_REPLY_TOKENS, room // 4)
     prompt = min(max(FEWEST_PROMPT_TOKENS, ubatches * settings.ubatch_tokens), room // 2)
-    deepest = room - prompt - reply
+    text_cells = min(MOST_TEXT_CELLS, room // 3) if on_text or depends_on_text(plan) else 0
+    deepest = room - prompt - max(reply, text_cells)
     if depth is not None and depth > room + _SPARE_CELLS:
         raise InputError(f"--depth {depth} is beyond the planned context of {room + _SPARE_CELLS}. Raise --ctx.")
     wanted = plan.speed.depth if depth is None else depth
-    return BenchWork(min(max(wanted, WARM_UP_TOKENS), deepest), prompt, reply, fill_s if depth is None else None)
+    start = min(max(wanted, WARM_UP_TOKENS), deepest)
+    return BenchWork(start, prompt, reply, fill_s if depth is None else None, text_cells)
 
 
 def filled(work: BenchWork, compute: Callable[[int, int], object]) -> BenchWork:
@@ -63,7 +77,7 @@ def filled(work: BenchWork, compute: Callable[[int, int], object]) -> BenchWork:
         compute(depth, depth + step)
         depth, rate = depth + step, max(rate, step / max(time.monotonic() - start, 1e-9))
     bearable = max(FEWEST_PROMPT_TOKENS, int(rate * PROMPT_PATIENCE * work.fill_s)) if rate else work.prompt
-    return BenchWork(depth, min(work.prompt, bearable), work.reply)
+    return replace(work, depth=depth, prompt=min(work.prompt, bearable), fill_s=None)
 
 
 def predicted(plan: Plan, work: BenchWork, *, calibrated: bool = True) -> Speed:
