@@ -12,7 +12,6 @@ from fit.hardware.rig import Host, Rig
 from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.read_args import read_command
-from fit.llamacpp.tensor_split import tensor_placement
 from fit.request import Request
 from fit.units import GIB
 from gguf_tools import families
@@ -121,11 +120,7 @@ def _job(row: dict[str, str]) -> Job:
 
 
 def _launch(job: Job, args: str) -> Launch:
-    command = read_command(args.split())
-    if command.split_mode != "tensor":
-        return launch_of(command, job.model, job.rig)
-    launch = launch_of(replace(command, split_mode="layer"), job.model, job.rig)
-    return replace(launch, placement=tensor_placement(job.model, launch.placement.devices, command.tensor_split))
+    return launch_of(read_command(args.split()), job.model, job.rig)
 
 
 @cache

@@ -136,6 +136,13 @@ def test_tensor_split_is_not_tried_where_it_would_not_start(name, cards, engine,
     assert cause in why_no_tensor_split(job, SETTINGS)
 
 
+@pytest.mark.parametrize(("draft", "devices"), [("llama-3-8b:Q2_K", {None}), ("kimi-linear-48b:IQ1_S", set())])
+def test_tensor_split_never_has_its_draft_in_ram(draft, devices):
+    job = replace(job_of("llama-3.3-70b", *[RTX_3090] * 4), draft=example(draft))
+    launches = tensor_split_launches(job, with_drafting(job, replace(SETTINGS, draft_device=HOST), 3))
+    assert {launch.settings.draft_device for launch in launches} == devices
+
+
 def test_kimis_short_prompts_stay_on_the_cpu():
     """Its owner read 10.7 tokens a second on the CPU, and 7.5 by upload (llama.cpp discussion 19248)."""
     job = job_of("kimi-k2.5", ("P40", 24000))

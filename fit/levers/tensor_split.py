@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from fit.hardware.rig import HOST, Backend, Gpu
 from fit.job import Job
 from fit.launch import Launch, Settings
+from fit.llamacpp.flash_attention import has_flash_attention
 from fit.llamacpp.overrides import rules_for
-from fit.llamacpp.tensor_split import MOST_CARDS, tensor_placement, tensor_split_problem
+from fit.llamacpp.tensor_split import MOST_CARDS, splits_by_tensor, tensor_placement, tensor_split_problem
 from fit.memory.budget import device_memory
 from fit.memory.estimate import estimate, expected_counts
 from fit.speed.graph import is_lookup, is_nextn
@@ -39,7 +40,7 @@ def tensor_split_launches(job: Job, settings: Settings, extra: Mapping[str, int]
     """
     if why_no_tensor_split(job, settings):
         return []
-    settings = replace(settings, split_mode="tensor", op_offload_min_batch=None)
+    settings = _for_tensor_split(job, settings)
     asked = job.request.split_mode == "tensor"
     cards, cpu_moe = _cards(job), min(job.request.cpu_moe or 0, len(job.model.layers))
     least = _weights_on_cards(job, cpu_moe)
@@ -64,8 +65,15 @@ def why_no_tensor_split(job: Job, settings: Settings) -> str | None:
         return "Tensor split needs two or more GPUs in this machine. Use --split-mode layer."
     if job.request.split_mode == "auto" and (job.engine.python or job.adapters or settings.embeddings):
         return "Tensor split is chosen only for llama-server, and for text generation without adapters."
-    launch = Launch(tensor_placement(job.model, names, [1] * len(names)), settings)
+    launch = Launch(tensor_placement(job.model, names, [1] * len(names)), _for_tensor_split(job, settings))
     return tensor_split_problem(job.model, launch, job.engine)
+
+
+def _for_tensor_split(job: Job, settings: Settings) -> Settings:
+    """A draft that no one card has room for is split over them all."""
+    if job.draft and settings.draft_device == HOST and splits_by_tensor(job.draft) and has_flash_attention(job.draft):
+        settings = replace(settings, draft_device=None)
+    return replace(settings, split_mode="tensor", op_offload_min_batch=None)
 
 
 def _cards(job: Job) -> list[Gpu]:

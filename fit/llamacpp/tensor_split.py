@@ -75,6 +75,8 @@ def tensor_split_problem(model: Model, launch: Launch, engine: Engine) -> str | 
     quantized = any(type_named(kind).quantized for kind in (settings.cache_k, settings.cache_v))
     if quantized and not engine.splits_quantized_cache:
         return "This llama-server has no tensor split with a quantized cache. Use a newer build, or an f16 cache."
+    if settings.draft_device == HOST:  # only a draft on exactly one card is run by layer (common/speculative.cpp)
+        return "With tensor split, llama-server exits if the draft model is in RAM. Give it a card with -devd."
     if settings.moe_cache:
         return "The expert cache does not work with tensor split. Leave out one of the two."
     if cards := sorted(set(placement.moved.values()) - {HOST}):
