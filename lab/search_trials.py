@@ -12,6 +12,7 @@ from fit.levers.offload import with_offload_min_batch
 from fit.llamacpp.overrides import rules_for
 from fit.memory.budget import device_memory
 from fit.memory.estimate import estimate
+from fit.memory.weights import weights_by_device
 from fit.placement import Placement
 from fit.plan import Plan
 from fit.request import ALL_LAYERS, Goal
@@ -49,7 +50,8 @@ def against_exhaustive(plan: Plan) -> float:
     names = [gpu.name for gpu in job.rig.gpus]
     plain = replace(plan.launch.settings, prompt_cache=0, load_mode="none")
     settings = {order: with_offload_min_batch(job, plain, order) for order in _every_order(names)}
-    launches = (Launch(placement, settings[placement.devices]) for placement in _every_placement(plan))
+    placements = (placement for placement in _every_placement(plan) if _has_room_for_weights(plan, placement))
+    launches = (Launch(placement, settings[placement.devices]) for placement in placements)
     timed = sorted(((seconds(plan, launch), launch) for launch in launches), key=lambda pair: pair[0])
     for time, launch in timed:
         if not any(use.shortfall_bytes for use in device_memory(job, launch, estimate(job, launch))):
@@ -89,6 +91,11 @@ def growing_rigs(chance: Random, model: Model, steps: int) -> list[Rig]:
     grown = [[(name, int(mib * 1.02**step)), *others] for step in range(steps)]
     grown.append(grown[-1] + random_cards(chance, model, 1))
     return [rig_of(*cards) for cards in grown]
+
+
+def _has_room_for_weights(plan: Plan, placement: Placement) -> bool:
+    weights = weights_by_device(plan.job.model, placement)
+    return all(weights[gpu.name] <= gpu.free_bytes for gpu in plan.job.rig.gpus)
 
 
 def _every_order(names: list[str]) -> Iterator[tuple[str, ...]]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
-from fit.hardware.rig import HOST, Family
+from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.llamacpp.draft import drafts_mtp
 from fit.memory.kv_cache import cache_by_layer
@@ -15,8 +15,10 @@ from fit.search.holdings import RoleFinder
 from fit.search.layout import LayerSplit, Layout, Options, Score
 from fit.search.movable import FfnPlacement, MovableTensors
 from fit.search.overheads import Overheads
-from fit.search.packing import Packer
+from fit.search.packing import Method, Packer
 from fit.units import MIB
+
+_MUCH = 0.04  # of a layout's time
 
 
 class LayoutBuilder:
@@ -45,9 +47,11 @@ class LayoutBuilder:
         self._input_bytes = movable.input_bytes - lazy_bytes(job)
         self._before_layer = (0, *accumulate(_layer_bytes(job, options, movable, cache_scale)))
         self._roles = RoleFinder(job, options, movable)
-        self._packer = Packer(movable, costs)
+        self._packer = Packer(movable, costs, self._sharing_ram)
         self._paging = job.request.allow_disk
-        self._packed = [name for name in self.fastest_first if not (self._paging and _cannot_page(job, name))]
+        self._packed = self.fastest_first
+        if self._paging:  # a copy in shared RAM cannot be paged, so such a card holds only what stays with its layers
+            self._packed = [name for name in self.fastest_first if not rig.gpu(name).copies_mapped_weights]
         self._builds = 0
         self._layouts: dict[LayerSplit, Layout] = {}
 
@@ -62,7 +66,7 @@ class LayoutBuilder:
 
     def capacity(self, card: str) -> int:
         """Return roughly what a card that runs blocks has for weights and cache."""
-        roles = self._roles.typical({card: self.movable.all_layers}, uploads=False)[card]
+        roles = self._roles.least({card: self.movable.all_layers}, uploads=False)[card]
         return max(0, self._free[card] - self.overheads.need(card, roles))
 
     def forget(self) -> None:
@@ -70,8 +74,12 @@ class LayoutBuilder:
         self._layouts.clear()
 
     def lay_out(self, split: LayerSplit) -> Layout:
+        """Return the best layout with this many layers on each device."""
         if split not in self._layouts:
-            self._layouts[split] = self._best_packing(split, whole_groups=False)
+            layouts = [self._best_packing(split, Method.OWN_FIRST)]
+            if self._one_matrix_matters(layouts[0]):
+                layouts += [self._best_packing(split, method) for method in Method if method is not Method.OWN_FIRST]
+            self._layouts[split] = min(layouts, key=lambda layout: layout.score)
         return self._layouts[split]
 
     def without_split_ffn(self, layout: Layout) -> Layout:
@@ -81,39 +89,33 @@ class LayoutBuilder:
         """
         if len(self.options.order) < 2:
             return layout
-        return min(layout, self._best_packing(layout.split, whole_groups=True), key=lambda one: one.score)
+        return min(layout, self._best_packing(layout.split, Method.WHOLE_GROUPS), key=lambda one: one.score)
 
-    def _best_packing(self, split: LayerSplit, *, whole_groups: bool) -> Layout:
-        """A device's overhead depends on what it holds, and that on its overhead. So a few are tried."""
+    def _one_matrix_matters(self, layout: Layout) -> bool:
+        """Return whether packing in another way may gain much. Filling a card can go wrong by about one matrix."""
+        if self.options.pipelined or not self.options.order:
+            return False
+        in_use = {device for placement in layout.ffn for device in placement.devices}
+        slowest = HOST if HOST in in_use else self.fastest_first[-1]
+        return self.costs.one_matrix(slowest, self.fastest_first[0]) > _MUCH * layout.score.seconds
+
+    def _best_packing(self, split: LayerSplit, method: Method) -> Layout:
+        """A device's overhead depends on what it holds, and that on its overhead. So a few are tried, least first."""
         bounds = pairwise((0, *accumulate(split)))
         layers = {name: range(*bound) for name, bound in zip(self.devices, bounds, strict=True) if bound[1] > bound[0]}
         if self.options.pipelined:
             return self._scored(split, layers, self._packer.at_home(layers), 0)
         layouts = []
-        tried = []
         for uploads in (False, True) if self._cards_may_hold_all(layers) else (True,):
-            roles = self._roles.typical(layers, uploads=uploads)
-            for _ in range(2):
-                room = self._room_for_ffn(layers, roles)
-                if room in tried:
-                    break
-                tried.append(room)
-                layout = self._packed_layout(split, layers, room, whole_groups)
-                layouts.append(layout)
-                roles = {**roles, **layout.roles}
-                if layout.score.fits and not self._has_room_to_gain(layout, room, roles, layers):
-                    break
-            if layout.score.fits and not any(role.uploaded_weights for role in layout.roles.values()):
+            roles = self._roles.least(layers, uploads=uploads)
+            layout = self._packed_layout(split, layers, self._room_for_ffn(layers, roles), method)
+            layouts.append(layout)
+            room = self._room_for_ffn(layers, {**roles, **layout.roles})
+            if layout.score.card_shortfall and min(room[name] for name in layout.room if name != HOST) >= 0:
+                layouts.append(self._packed_layout(split, layers, room, method))
+            if layouts[-1].score.fits:
                 break
         return min(layouts, key=lambda one: one.score)
-
-    def _has_room_to_gain(
-        self, layout: Layout, room: Mapping[str, int], roles: Mapping[str, DeviceRoles], layers: Layers
-    ) -> bool:
-        """Return whether a card has more room than it was packed for, and enough for one more matrix."""
-        truly = self._room_for_ffn(layers, roles)
-        cards = (name for name in layout.room if name != HOST and truly[name] > room[name])
-        return any(layout.room[name] >= self._packer.smallest_matrix for name in cards)
 
     def _cards_may_hold_all(self, layers: Layers) -> bool:
         on_host = self._bytes_of(layers.get(HOST, range(0)))
@@ -130,19 +132,14 @@ class LayoutBuilder:
             room[name] -= self._bytes_of(held)
         return room
 
-    def _packed_layout(self, split: LayerSplit, layers: Layers, room: dict[str, int], whole_groups: bool) -> Layout:
+    def _packed_layout(self, split: LayerSplit, layers: Layers, room: dict[str, int], method: Method) -> Layout:
         """The expert cache is split among the cards that turn out to have a layer for it to serve."""
         serving = [name for name in layers if name != HOST]
         for _ in range(2):
             size = self._cache_size(layers, room, serving)
             shares = _cache_by_card(size, layers, serving)
-            ffn = self._packer.assign_tensors(
-                layers,
-                {name: left - shares.get(name, 0) for name, left in room.items()},
-                self._packed,
-                freeing_ram=[name for name in self._packed if name not in self._sharing_ram],
-                whole_groups=whole_groups,
-            )
+            beside_cache = {name: left - shares.get(name, 0) for name, left in room.items()}
+            ffn = self._packer.assign_tensors(layers, beside_cache, self._packed, method)
             served = self._served(ffn) if size else serving
             if not served or set(served) == set(serving):
                 break
@@ -218,12 +215,3 @@ def _cache_by_card(size: int, layers: Layers, serving: list[str]) -> dict[str, i
     """Return each card's part of the expert cache, which the engine splits by `-ts`."""
     total_layers = sum(len(layers[name]) for name in serving)
     return {name: size * len(layers[name]) // total_layers for name in serving}
-
-
-def _cannot_page(job: Job, card: str) -> bool:
-    """Return whether what this card holds takes RAM that cannot be paged, so that it should hold only its layers.
-
-    Metal is left out: it keeps a mapped file whole, from its first tensor there to its last (llama-model.cpp).
-    """
-    gpu = job.rig.gpu(card)
-    return gpu.shares_ram and gpu.card.family is not Family.APPLE

@@ -22,7 +22,7 @@ from fit.search.layer_split import climb, starts
 from fit.search.layout import Layout, Options, Score
 from fit.search.movable import MovableTensors, movable_tensors
 from fit.search.orders import card_orders
-from fit.search.overheads import Overheads
+from fit.search.overheads import Overheads, Shares
 from fit.speed.shared_work import CPU_SHARES
 from fit.speed.workload import workload_for
 from fit.units import MIB, round_up
@@ -42,7 +42,7 @@ class LayerSearch(Descent):
         self._settings = settings
         self._feedback = feedback
         self._workload = workload_for(job.request.goal, settings.n_ctx_seq)
-        self._compute_shares: dict[str, float] = {}
+        self._compute_shares: Shares = {}
         self._overheads: dict[tuple[Settings, bool], Overheads] = {}
         self._costs: dict[tuple[Settings, str | None], SearchCosts] = {}
         self._builders: dict[Options, LayoutBuilder] = {}

@@ -40,6 +40,7 @@ class SearchCosts:
             self._priced_as[gpu.name] = first_alike.setdefault(kind, gpu.name)
         self._before_layer: dict[str, list[Time]] = {}
         self._matrices: dict[tuple[int, str], list[Time]] = {}
+        self._one_matrix: dict[tuple[str, str], float] = {}
         self._ffn: dict[FfnPlacement, float] = {}
 
     def seconds(self, layers: Layers, ffn: FfnCounts) -> float:
@@ -62,6 +63,17 @@ class SearchCosts:
     def whole_model(self, device: str) -> float:
         """Return the time if the device held everything, which ranks it among the others."""
         return self._seconds(self._stage(device, self._movable.all_layers))
+
+    def one_matrix(self, slow: str, fast: str) -> float:
+        """Return the most that a single matrix gains by moving from one device to another."""
+        if (slow, fast) not in self._one_matrix:
+            gains = [
+                self._seconds(there) - self._seconds(here)
+                for shape in range(len(self._movable.shapes))
+                for there, here in zip(self._matrix_times(shape, slow), self._matrix_times(shape, fast), strict=True)
+            ]
+            self._one_matrix[slow, fast] = max(gains, default=0.0)
+        return self._one_matrix[slow, fast]
 
     def pipelining(self, layers: Layers) -> float:
         """Return what pipelining saves, for cards that keep every tensor with its layer."""

@@ -21,22 +21,21 @@ class RoleFinder:
         self._movable = movable
         self._prefill_gpu = job.rig.prefill_gpu(options.order)
         self._prompts_on = prompt_device(job.rig, options.order, settings, settings.ubatch_tokens)
-        self._widest = max((width for shape in movable.shapes for width in shape.widths), default=0)
         # A drafter reads every token's result, and many outputs are a batch like any other.
         self._last_is_small = drafter_of(settings) is None and job.outputs(settings) < offload_min_batch(settings)
         self._contents: dict[range, tuple[frozenset[Layer], int]] = {}
         self._uploads: dict[tuple[int, tuple[str, ...], bool], int] = {}
         self._roles: dict[tuple[object, ...], dict[str, DeviceRoles]] = {}
 
-    def typical(self, layers: Layers, *, uploads: bool) -> Mapping[str, DeviceRoles]:
-        """Return the roles before any matrix is placed: every card holds some, and with `uploads` RAM does too."""
-        order = self._options.order
-        feed_forward = dict.fromkeys(order, self._widest)
+    def least(self, layers: Layers, *, uploads: bool) -> Mapping[str, DeviceRoles]:
+        """Return the roles before any matrix is placed. With `uploads`, one small matrix is taken to stay in RAM."""
         in_ram = []
-        if uploads:
-            feed_forward[HOST] = self._widest
-            in_ram = [FfnPlacement(n, HOST, (HOST,) * len(shape.sizes)) for n, shape in enumerate(self._movable.shapes)]
-        return self._assigned(layers, order, feed_forward, in_ram)
+        shapes = [(n, shape) for n, shape in enumerate(self._movable.shapes) if not shape.is_last]
+        if uploads and shapes:
+            number, shape = max(shapes, key=lambda pair: pair[1].count_in(self._movable.all_layers))
+            others = (self._prompts_on,) * (len(shape.sizes) - 1)
+            in_ram = [FfnPlacement(number, HOST, (HOST, *others))]
+        return self._assigned(layers, self._options.order, {}, in_ram)
 
     def exact(self, layers: Layers, ffn: FfnCounts) -> Mapping[str, DeviceRoles]:
         """Return the roles of the host and of the cards that are in use."""

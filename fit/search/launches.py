@@ -33,9 +33,10 @@ def with_host_settings(job: Job, launch: Launch, in_ram: int) -> Launch:
     """Return the launch with the threads, NUMA policy and load mode that suit this many bytes in RAM."""
     placement = launch.placement
     settings = with_threads(job, launch.settings, placement.devices, in_ram)
-    uploads = has_weights_in_ram(placement) and job.rig.prefill_gpu(placement.devices) is not None
+    first = job.rig.prefill_gpu(placement.devices)
+    uploads = has_weights_in_ram(placement) and first is not None and not job.rig.gpu(first).shares_ram
     placed = has_weights_in_ram(placement) and settings.numa.memory != "default"
-    one_pool = any(job.rig.gpu(name).shares_ram for name in placement.devices)  # a mapping would be a second copy
+    one_pool = any(job.rig.gpu(name).copies_mapped_weights for name in placement.devices)
     return replace(launch, settings=with_load_mode(job, settings, copies=uploads or placed or one_pool))
 
 

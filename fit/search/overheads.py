@@ -20,11 +20,14 @@ from fit.units import MIB
 _SHARE_BEFORE_JUDGING = 0.5
 _SHARE_OF_JUDGED = 0.9
 
+# The estimator's compute buffer over the bound, by device and by whether that runs blocks.
+Shares = dict[tuple[str, bool], float]
+
 
 class Overheads:
-    """For one set of settings. `shares` is the estimator's compute buffer over the bound, and is shared by all."""
+    """For one set of settings. All of a search's settings have the same `shares`."""
 
-    def __init__(self, job: Job, settings: Settings, shares: dict[str, float]) -> None:
+    def __init__(self, job: Job, settings: Settings, shares: Shares) -> None:
         self._job = job
         self._settings = settings
         self._shares = shares
@@ -41,7 +44,8 @@ class Overheads:
         if judged is not None:
             return judged
         compute, allowance = self._formula(device, roles)
-        share = _SHARE_OF_JUDGED * self._shares[device] if device in self._shares else _SHARE_BEFORE_JUDGING
+        seen = self._shares.get((device, bool(roles.blocks)))
+        share = _SHARE_BEFORE_JUDGING if seen is None else _SHARE_OF_JUDGED * seen
         guess = roles.uploaded_weights // 2 + int(share * (compute - roles.uploaded_weights // 2))
         return guess + allowance + self._rest.get((device, roles.outputs), 0)
 
@@ -63,7 +67,8 @@ class Overheads:
             compute, allowance = self._formula(use.name, roles)
             self._rest[use.name, roles.outputs] = overhead - use.compute_bytes - allowance
             share = use.compute_bytes / compute
-            self._shares[use.name] = min(share, self._shares.get(use.name, share))
+            kind = (use.name, bool(roles.blocks))
+            self._shares[kind] = min(share, self._shares.get(kind, share))
 
     def forget(self) -> None:
         """Drop the estimator's figures, once a count of the engine's has corrected it."""

@@ -1,7 +1,8 @@
 """Given each device's layers and its room, where the feed-forward matrices go."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from enum import Enum, auto
 from itertools import combinations
 
 from fit.hardware.rig import HOST
@@ -13,13 +14,23 @@ _LEAST_GAIN = 1e-12  # seconds; less is rounding
 _KNAPSACK_EFFORT = 10
 
 
+class Method(Enum):
+    """What goes to the cards first. After that, each in turn takes what gains most from it."""
+
+    OWN_FIRST = auto()  # the matrices of a card's own layers, which cost no graph split there
+    WHOLE_GROUPS = auto()  # the same, but no part of a group without the rest
+    MOST_BYTES = auto()  # whatever leaves least room unused
+    MOST_BYTES_SLOWEST_FIRST = auto()
+
+
 class Packer:
     """Fills the cards one at a time, starting with every matrix in RAM."""
 
-    def __init__(self, movable: MovableTensors, costs: SearchCosts) -> None:
+    def __init__(self, movable: MovableTensors, costs: SearchCosts, sharing_ram: Collection[str]) -> None:
         self.effort = 0  # grows with the work done, so that a search stops at the same point on any machine
         self._shapes = movable.shapes
         self._costs = costs
+        self._sharing_ram = sharing_ram
         self.smallest_matrix = min((size for shape in self._shapes for size in shape.sizes), default=0)
         self.largest_group = max((shape.size for shape in self._shapes), default=0)
         self._offers: dict[tuple[FfnPlacement, str, bool], list[Offer[FfnPlacement]]] = {}
@@ -33,32 +44,27 @@ class Packer:
         return ffn
 
     def assign_tensors(
-        self,
-        layers: Layers,
-        room: Mapping[str, int],
-        fastest_first: Sequence[str],
-        *,
-        freeing_ram: Iterable[str],
-        whole_groups: bool = False,
+        self, layers: Layers, room: Mapping[str, int], fastest_first: Sequence[str], method: Method
     ) -> Counter[FfnPlacement]:
-        """Return the placements that save most time in this room.
-
-        If RAM is then short, the cards in `freeing_ram` take more, even at a loss. With `whole_groups`, a card keeps
-        no part of one of its own groups without the rest.
-        """
+        """Return the placements that save most time in this room. If RAM is short, cards take more, even at a loss."""
         left = dict(room)
         ffn: Counter[FfnPlacement] = Counter()
+        keeping_own = fastest_first if method in (Method.OWN_FIRST, Method.WHOLE_GROUPS) else ()
         for device, held in layers.items():
             counts = tuple(shape.count_in(held) for shape in self._shapes)
-            own_room = left[device] if device in fastest_first else 0
-            own, taken = self._own_groups(device, counts, own_room, whole_groups)
+            own_room = left[device] if device in keeping_own else 0
+            own, taken = self._own_groups(device, counts, own_room, method is Method.WHOLE_GROUPS)
             ffn.update(own)
             left[device] -= taken
             left[HOST] -= sum(count * shape.size for count, shape in zip(counts, self._shapes, strict=True)) - taken
+        if not keeping_own:
+            for card in fastest_first if method is Method.MOST_BYTES else reversed(fastest_first):
+                self._take_from_ram(ffn, left, card, left[card])
         for card in fastest_first:
             self._fill(ffn, left, card)
-        for card in freeing_ram:
-            self._free_ram(ffn, left, card)
+        for card in fastest_first:
+            if left[HOST] < 0 and card not in self._sharing_ram:
+                self._take_from_ram(ffn, left, card, min(left[card], self.largest_group - left[HOST]))
         return ffn
 
     def _all_on(self, home: str, device: str, counts: Sequence[int]) -> Counter[FfnPlacement]:
@@ -71,7 +77,7 @@ class Packer:
     def _own_groups(
         self, device: str, counts: tuple[int, ...], room: int, whole_groups: bool
     ) -> tuple[Counter[FfnPlacement], int]:
-        """Return what a device keeps of its own layers' matrices, which cost no graph split there, and their size."""
+        """Return what a device keeps of its own layers' matrices, and their size."""
         key = (device, counts, room, whole_groups)
         if key not in self._own:
             ffn = self._all_on(device, HOST, counts)
@@ -92,13 +98,10 @@ class Packer:
                 return
             self._accept(ffn, room, pack(offers, ffn, room[card]))
 
-    def _free_ram(self, ffn: Counter[FfnPlacement], room: dict[str, int], card: str) -> None:
-        while room[HOST] < 0 and room[card] >= self.smallest_matrix:
-            wanted = min(room[card], self.largest_group - room[HOST])
-            offers = self._offers_within(ffn, card, wanted, to_free_ram=True)
-            if not offers:
-                return
-            self._accept(ffn, room, pack(offers, ffn, wanted))
+    def _take_from_ram(self, ffn: Counter[FfnPlacement], room: dict[str, int], card: str, most: int) -> None:
+        """Move to a card as many bytes from RAM as `most` allows."""
+        if offers := self._offers_within(ffn, card, most, to_free_ram=True):
+            self._accept(ffn, room, pack(offers, ffn, most))
 
     def _accept(
         self, ffn: Counter[FfnPlacement], room: dict[str, int], taken: list[tuple[Offer[FfnPlacement], int]]
