@@ -12,10 +12,11 @@ from fit.memory.lazy_tables import lazy_bytes
 from fit.memory.roles import DeviceRoles
 from fit.search.costs import FfnCounts, Layers, SearchCosts, cacheable
 from fit.search.holdings import RoleFinder
-from fit.search.layout import LayerSplit, Layout, Options, Score
+from fit.search.layout import LayerSplit, Layout, Options, Score, score_of
 from fit.search.movable import FfnPlacement, MovableTensors
 from fit.search.overheads import Overheads
 from fit.search.packing import Method, Packer
+from fit.speed.shared_work import CPU_SHARES
 from fit.units import MIB
 
 _MUCH = 0.04  # of a layout's time
@@ -53,6 +54,8 @@ class LayoutBuilder:
         if self._paging:  # a copy in shared RAM cannot be paged, so such a card holds only what stays with its layers
             self._packed = [name for name in self.fastest_first if not rig.gpu(name).copies_mapped_weights]
         self._builds = 0
+        self._latest: FfnCounts = {}  # the next layout is likely to give the devices the same roles
+        self._cpu_share: float | None = None
         self._layouts: dict[LayerSplit, Layout] = {}
 
     @property
@@ -66,7 +69,7 @@ class LayoutBuilder:
 
     def capacity(self, card: str) -> int:
         """Return roughly what a card that runs blocks has for weights and cache."""
-        roles = self._roles.least({card: self.movable.all_layers}, uploads=False)[card]
+        roles = self._roles.of_all({card: self.movable.all_layers}, {})[card]
         return max(0, self._free[card] - self.overheads.need(card, roles))
 
     def forget(self) -> None:
@@ -76,10 +79,7 @@ class LayoutBuilder:
     def lay_out(self, split: LayerSplit) -> Layout:
         """Return the best layout with this many layers on each device."""
         if split not in self._layouts:
-            layouts = [self._best_packing(split, Method.OWN_FIRST)]
-            if self._one_matrix_matters(layouts[0]):
-                layouts += [self._best_packing(split, method) for method in Method if method is not Method.OWN_FIRST]
-            self._layouts[split] = min(layouts, key=lambda layout: layout.score)
+            self._layouts[split] = self._best_layout(split)
         return self._layouts[split]
 
     def without_split_ffn(self, layout: Layout) -> Layout:
@@ -87,35 +87,50 @@ class LayoutBuilder:
 
         A card is filled before the next is looked at, so a group that it cuts may cost more splits than it saves.
         """
-        if len(self.options.order) < 2:
+        if len(self.options.order) < 2 or self.options.pipelined:
             return layout
-        return min(layout, self._best_packing(layout.split, Method.WHOLE_GROUPS), key=lambda one: one.score)
+        return min(layout, self._packed_for(layout.split, layout.ffn, Method.WHOLE_GROUPS), key=score_of)
+
+    def _layers(self, split: LayerSplit) -> Layers:
+        bounds = zip(self.devices, pairwise((0, *accumulate(split))), strict=True)
+        return {name: range(start, stop) for name, (start, stop) in bounds if stop > start}
+
+    def _best_layout(self, split: LayerSplit) -> Layout:
+        layers = self._layers(split)
+        if self.options.pipelined:
+            return self._scored(split, layers, self._packer.at_home(layers), 0)
+        layouts = []
+        if self._cards_may_hold_all(layers):
+            layouts.append(self._packed_for(split, {}, Method.OWN_FIRST))
+        if not (layouts and layouts[0].score.fits):
+            layouts.append(self._packed_for(split, self._latest, Method.OWN_FIRST))
+            self._latest = layouts[-1].ffn
+        if self._one_matrix_matters(layouts[-1]):
+            layouts += [self._packed_for(split, {}, method) for method in Method]
+        return min(layouts, key=score_of)
 
     def _one_matrix_matters(self, layout: Layout) -> bool:
         """Return whether packing in another way may gain much. Filling a card can go wrong by about one matrix."""
-        if self.options.pipelined or not self.options.order:
+        if not self.options.order:
             return False
         in_use = {device for placement in layout.ffn for device in placement.devices}
         slowest = HOST if HOST in in_use else self.fastest_first[-1]
         return self.costs.one_matrix(slowest, self.fastest_first[0]) > _MUCH * layout.score.seconds
 
-    def _best_packing(self, split: LayerSplit, method: Method) -> Layout:
-        """A device's overhead depends on what it holds, and that on its overhead. So a few are tried, least first."""
-        bounds = pairwise((0, *accumulate(split)))
-        layers = {name: range(*bound) for name, bound in zip(self.devices, bounds, strict=True) if bound[1] > bound[0]}
-        if self.options.pipelined:
-            return self._scored(split, layers, self._packer.at_home(layers), 0)
-        layouts = []
-        for uploads in (False, True) if self._cards_may_hold_all(layers) else (True,):
-            roles = self._roles.least(layers, uploads=uploads)
-            layout = self._packed_layout(split, layers, self._room_for_ffn(layers, roles), method)
-            layouts.append(layout)
-            room = self._room_for_ffn(layers, {**roles, **layout.roles})
-            if layout.score.card_shortfall and min(room[name] for name in layout.room if name != HOST) >= 0:
-                layouts.append(self._packed_layout(split, layers, room, method))
-            if layouts[-1].score.fits:
-                break
-        return min(layouts, key=lambda one: one.score)
+    def _packed_for(self, split: LayerSplit, assumed: FfnCounts, method: Method) -> Layout:
+        """Return the layout that is packed for the overheads of the `assumed` placements.
+
+        A device's overhead depends on what it holds, and that on its overhead. So it may take a second packing.
+        """
+        layers = self._layers(split)
+        roles = self._roles.of_all(layers, assumed)
+        layout = self._packed_layout(split, layers, self._room_for_ffn(layers, roles), method)
+        if not layout.score.card_shortfall:
+            return layout
+        room = self._room_for_ffn(layers, {**roles, **layout.roles})
+        if any(room[name] < 0 for name in layout.room if name != HOST):
+            return layout
+        return min(layout, self._packed_layout(split, layers, room, method), key=score_of)
 
     def _cards_may_hold_all(self, layers: Layers) -> bool:
         on_host = self._bytes_of(layers.get(HOST, range(0)))
@@ -156,20 +171,20 @@ class LayoutBuilder:
         total_layers = sum(len(layers[name]) for name in serving)
         largest = min((room[name] * total_layers // len(layers[name]) for name in serving), default=0)
         if not self._paging:  # the experts that it pushes out must fit somewhere
-            unpackable = len(self.options.order) * self._packer.smallest_matrix
+            unpackable = len(self.options.order) * self._packer.largest_group // 3
             largest = min(largest, sum(room.values()) - self.movable.ffn_bytes - unpackable)
         return max(0, int(largest * self.options.cache_share)) // MIB * MIB
 
     def _scored(self, split: LayerSplit, layers: Layers, ffn: Counter[FfnPlacement], moe_cache: int) -> Layout:
         self._builds += 1
-        roles = self._roles.exact(layers, ffn)
+        roles = self._roles.of_those_in_use(layers, ffn)
         held = self._held(layers, ffn, roles)
         seconds = self.costs.seconds(layers, ffn)
         idle_cache = 0
         if moe_cache:
             groups = cacheable(self.movable, ffn)
             held.update(_cache_by_card(moe_cache, layers, self._served(ffn)))
-            seconds += self.costs.expert_cache(layers, ffn, moe_cache, self.options.settings.moe_cpu_share)
+            seconds += self._cache_seconds(layers, ffn, moe_cache)
             if HOST in layers:
                 idle_cache = max(0, moe_cache - sum(group.host_bytes for group in groups))
         if self.options.pipelined and len(layers) > 1:
@@ -184,7 +199,17 @@ class LayoutBuilder:
             seconds += self.costs.paging(layers, ffn, paged)
         card_shortfall = sum(max(0, -left) for name, left in room.items() if name != HOST)
         score = Score(idle_cache, card_shortfall, ram_shortfall, seconds)
-        return Layout(score, split, ffn, moe_cache, roles, held, room)
+        cpu_share = (self._cpu_share or 0.0) if moe_cache else 0.0
+        return Layout(score, split, ffn, moe_cache, cpu_share, roles, held, room)
+
+    def _cache_seconds(self, layers: Layers, ffn: FfnCounts, size: int) -> float:
+        """Return what the expert cache adds. Whether a miss is faster on the CPU is the same for every layout."""
+        if self._cpu_share is not None:
+            return self.costs.expert_cache(layers, ffn, size, self._cpu_share)
+        times = {share: self.costs.expert_cache(layers, ffn, size, share) for share in CPU_SHARES}
+        if all(times.values()):
+            self._cpu_share = min(times, key=times.__getitem__)
+        return min(times.values())
 
     def _held(self, layers: Layers, ffn: FfnCounts, roles: Mapping[str, DeviceRoles]) -> Counter[str]:
         held = Counter({name: self._bytes_of(layers.get(name, range(0))) for name in roles})

@@ -18,18 +18,17 @@ from fit.search.costs import SearchCosts, cacheable
 from fit.search.descent import Descent
 from fit.search.feedback import Feedback
 from fit.search.launches import launch_of, with_load_mode, with_threads
-from fit.search.layer_split import climb, starts
-from fit.search.layout import Layout, Options, Score
+from fit.search.layer_split import best_from, climb, starts
+from fit.search.layout import Layout, Options, Score, score_of
 from fit.search.movable import MovableTensors, movable_tensors
 from fit.search.orders import card_orders
 from fit.search.overheads import Overheads, Shares
-from fit.speed.shared_work import CPU_SHARES
 from fit.speed.workload import workload_for
 from fit.units import MIB, round_up
 
 _CLIMB_EFFORT = 3000  # in the units of LayoutBuilder.effort: about 20 ms
-_NEARBY_EFFORT = 600
-_STARTS_CLIMBED = 3
+_SETTLING_EFFORT = 1500
+_NEARBY_EFFORT = 400
 _ROUNDS = 12
 _CACHE_SHARES = (1.0, 0.75, 0.5, 0.25)
 _STREAM_SLACK = 1.5  # making room for the smallest cache sends more layers' experts to RAM
@@ -68,17 +67,12 @@ class LayerSearch(Descent):
 
     def hope(self, options: Options, best: Candidate | None) -> Score:
         builder = self._builder(options)
-        known = self._layouts.get(options)
-        like = self._layouts.get(best.options) if best and best.options.order == options.order else None
-        if known:
+        if known := self._layouts.get(options):
             layout = climb(builder, builder.lay_out(known.split), _NEARBY_EFFORT, step=1)
-        elif like and best and best.options.pipelined == options.pipelined:
-            splits = [like.split] if options.cache_share else [like.split, *starts(builder)]
-            layout = climb(builder, min(map(builder.lay_out, splits), key=_score), _NEARBY_EFFORT)
+        elif like := self._most_like(options, best):
+            layout = best_from(builder, [like.split, *starts(builder)], _NEARBY_EFFORT)
         else:
-            layouts = sorted(map(builder.lay_out, starts(builder)), key=_score)
-            climbed = [climb(builder, start, _CLIMB_EFFORT) for start in layouts[:_STARTS_CLIMBED]]
-            layout = min(climbed, key=_score)
+            layout = best_from(builder, starts(builder), _CLIMB_EFFORT)
         self._layouts[options] = layout
         return _reluctant(options, layout)
 
@@ -86,7 +80,7 @@ class LayerSearch(Descent):
         builder = self._builder(options)
         judged: dict[Launch, tuple[Candidate, Layout]] = {}
         builder.forget()
-        layout = climb(builder, builder.lay_out(self._layouts[options].split), _CLIMB_EFFORT, step=1)
+        layout = climb(builder, builder.lay_out(self._layouts[options].split), _SETTLING_EFFORT, step=1)
         for _ in range(_ROUNDS):
             layout = builder.without_split_ffn(layout)
             launch = self._launch(options, layout)
@@ -113,7 +107,7 @@ class LayerSearch(Descent):
 
     def expert_ways(self, chosen: Options) -> dict[Way, tuple[Launch, bool]]:
         """Return a launch for each way to run the experts in RAM, and whether the search expects it to fit."""
-        plain = replace(chosen, settings=replace(chosen.settings, moe_cache=0, moe_cpu_share=0.0), cache_share=0.0)
+        plain = replace(chosen, settings=replace(chosen.settings, moe_cache=0), cache_share=0.0)
         ways: dict[Way, list[Options]] = {"cpu": [plain]}
         if not self._job.engine.has_expert_cache or not self._has_cacheable_layers(self._laid_out(plain), plain):
             return {}
@@ -130,6 +124,13 @@ class LayerSearch(Descent):
                 found[way] = self._launch(options, self._layouts[options]), self._layouts[options].score.fits
         return found
 
+    def _most_like(self, options: Options, best: Candidate | None) -> Layout | None:
+        """Return a layout whose split suits the same cards in the same order, the best candidate's if it can be."""
+        for other in (best.options, *self._layouts) if best else self._layouts:
+            if other.order == options.order and other.pipelined == options.pipelined:
+                return self._layouts[other]
+        return None
+
     def _laid_out(self, options: Options) -> Layout:
         if options not in self._layouts:
             self.hope(options, self._best)
@@ -138,11 +139,11 @@ class LayerSearch(Descent):
     def _after_learning(self, builder: LayoutBuilder, layout: Layout) -> Layout:
         """Return the best layout by the corrected overheads. A large loss may mean that another start is better."""
         builder.forget()
-        nearby = climb(builder, builder.lay_out(layout.split), _CLIMB_EFFORT, step=1)
+        nearby = climb(builder, builder.lay_out(layout.split), _SETTLING_EFFORT, step=1)
         if nearby.score <= layout.score.times(1.02):
             return nearby
-        fresh = climb(builder, min(map(builder.lay_out, starts(builder)), key=_score), _CLIMB_EFFORT)
-        return min(nearby, fresh, key=_score)
+        fresh = best_from(builder, starts(builder), _CLIMB_EFFORT)
+        return min(nearby, fresh, key=score_of)
 
     def _in_every_order(self, settings: Settings) -> Iterator[Options]:
         for order in self._orders:
@@ -164,22 +165,17 @@ class LayerSearch(Descent):
 
     def _with_other_caches(self, options: Options) -> Iterator[Options]:
         job = self._job
-        if job.request.moe_cache:
-            yield from (options.with_settings(replace(options.settings, moe_cpu_share=share)) for share in CPU_SHARES)
-            return
-        if job.request.moe_cache == 0 or not job.engine.has_expert_cache or options.pipelined:
+        if job.request.moe_cache is not None or not job.engine.has_expert_cache or options.pipelined:
             return
         if any(job.rig.gpu(name).shares_ram for name in options.order):  # the cache would be a copy in the same RAM
             return
         if options.cache_share:
-            yield replace(options, settings=replace(options.settings, moe_cpu_share=0.0), cache_share=0.0)
+            yield replace(options, cache_share=0.0)
         elif not self._has_cacheable_layers(self._layouts[options], options):
             return
         # A measured hit rate would be credited to any size, so then only the largest is tried.
-        for cache_share in _CACHE_SHARES if job.request.moe_hit_rate is None else _CACHE_SHARES[:1]:
-            for cpu_share in CPU_SHARES:
-                settings = replace(options.settings, moe_cpu_share=cpu_share)
-                yield replace(options, settings=settings, cache_share=cache_share)
+        shares = _CACHE_SHARES if job.request.moe_hit_rate is None else _CACHE_SHARES[:1]
+        yield from (replace(options, cache_share=share) for share in shares)
 
     def _has_cacheable_layers(self, layout: Layout, options: Options) -> bool:
         return bool(cacheable(self._movable(options.settings), layout.ffn))
@@ -200,7 +196,7 @@ class LayerSearch(Descent):
 
     def _builder(self, options: Options) -> LayoutBuilder:
         if options not in self._builders:
-            key = (replace(options.settings, moe_cpu_share=0.0), bool(options.cache_share))
+            key = (options.settings, bool(options.cache_share))
             if key not in self._overheads:
                 self._overheads[key] = Overheads(self._job, options.settings, self._compute_shares)
             self._builders[options] = LayoutBuilder(
@@ -217,7 +213,7 @@ class LayerSearch(Descent):
         """Return the costs for the settings that a launch with weights in RAM would get."""
         job, order = self._job, options.order
         prefill_gpu = job.rig.prefill_gpu(order)
-        key = (replace(options.settings, moe_cache=0, moe_cpu_share=0.0), prefill_gpu)
+        key = (replace(options.settings, moe_cache=0), prefill_gpu)
         if key not in self._costs:
             in_ram = max(0, job.model.size - sum(job.rig.gpu(name).free_bytes for name in order))
             settings = with_load_mode(job, with_threads(job, key[0], order, in_ram), copies=True)
@@ -228,10 +224,6 @@ class LayerSearch(Descent):
     def _launch(self, options: Options, layout: Layout) -> Launch:
         min_batch = self._costs_of(options).settings.op_offload_min_batch
         return launch_of(self._job, options, self._movable(options.settings), layout, min_batch)
-
-
-def _score(layout: Layout) -> Score:
-    return layout.score
 
 
 def _reluctant(options: Options, layout: Layout) -> Score:

@@ -1,6 +1,6 @@
 """The roles of the devices in a layout, from what each of them holds."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from fit.hardware.rig import HOST
 from fit.job import Job
@@ -9,7 +9,7 @@ from fit.llamacpp.offload import offload_min_batch, prompt_device
 from fit.memory.roles import DeviceRoles, Holdings, assign_roles, uploaded_weights
 from fit.search.costs import FfnCounts, Layers
 from fit.search.layout import Options
-from fit.search.movable import FfnPlacement, MovableTensors
+from fit.search.movable import MovableTensors
 from gguf_tools.model import Layer
 
 
@@ -27,41 +27,35 @@ class RoleFinder:
         self._uploads: dict[tuple[int, tuple[str, ...], bool], int] = {}
         self._roles: dict[tuple[object, ...], dict[str, DeviceRoles]] = {}
 
-    def least(self, layers: Layers, *, uploads: bool) -> Mapping[str, DeviceRoles]:
-        """Return the roles before any matrix is placed. With `uploads`, one small matrix is taken to stay in RAM."""
-        in_ram = []
-        shapes = [(n, shape) for n, shape in enumerate(self._movable.shapes) if not shape.is_last]
-        if uploads and shapes:
-            number, shape = max(shapes, key=lambda pair: pair[1].count_in(self._movable.all_layers))
-            others = (self._prompts_on,) * (len(shape.sizes) - 1)
-            in_ram = [FfnPlacement(number, HOST, (HOST, *others))]
-        return self._assigned(layers, self._options.order, {}, in_ram)
+    def of_all(self, layers: Layers, ffn: FfnCounts) -> Mapping[str, DeviceRoles]:
+        """Return the roles of the host and of every card, whether it holds anything or not."""
+        return self._assigned(layers, ffn, self._options.order)
 
-    def exact(self, layers: Layers, ffn: FfnCounts) -> Mapping[str, DeviceRoles]:
-        """Return the roles of the host and of the cards that are in use."""
-        feed_forward: dict[str, int] = {}
-        for number, _, devices in ffn:
-            shape = self._movable.shapes[number]
-            for width, device in zip(shape.widths, devices, strict=True):
-                counted = 0 if shape.is_last and self._last_is_small else width
-                feed_forward[device] = max(counted, feed_forward.get(device, 0))
-        in_use = {*layers, *feed_forward}
+    def of_those_in_use(self, layers: Layers, ffn: FfnCounts) -> Mapping[str, DeviceRoles]:
+        """Return the roles of the host and of the cards that a launch would name."""
+        in_use = set(layers).union(*(placement.devices for placement in ffn))
         if HOST in in_use and self._prefill_gpu:
             in_use.add(self._prefill_gpu)
-        cards = tuple(name for name in self._options.order if name in in_use)
-        return self._assigned(layers, cards, feed_forward, (one for one in ffn if HOST in one.devices))
+        return self._assigned(layers, ffn, tuple(name for name in self._options.order if name in in_use))
 
-    def _assigned(
-        self, layers: Layers, cards: tuple[str, ...], feed_forward: dict[str, int], in_ram: Iterable[FfnPlacement]
-    ) -> Mapping[str, DeviceRoles]:
+    def _assigned(self, layers: Layers, ffn: FfnCounts, cards: tuple[str, ...]) -> Mapping[str, DeviceRoles]:
+        holders = list(layers)
+        first, last = holders[0], holders[-1]
+        feed_forward = dict.fromkeys((HOST, *self._options.order), 0)
         blocks = {}
         for device, held in layers.items():
-            blocks[device], width = self._content(held)
-            feed_forward[device] = max(width, feed_forward.get(device, 0))
-        first, last = next(iter(layers)), next(reversed(list(layers)))
-        runs_first_block = first in (HOST, self._prompts_on)
-        uploaded = max((self._uploaded(placement, runs_first_block) for placement in in_ram), default=0)
-        key = (cards, uploaded, *blocks.items(), *sorted(feed_forward.items()))
+            blocks[device], feed_forward[device] = self._content(held)
+        uploaded = 0
+        for number, devices in {(placement.shape, placement.devices) for placement in ffn}:
+            shape = self._movable.shapes[number]
+            if shape.is_last and self._last_is_small:
+                continue
+            for width, device in zip(shape.widths, devices, strict=True):
+                feed_forward[device] = max(width, feed_forward[device])
+            if HOST in devices:
+                uploaded = max(uploaded, self._uploaded(number, devices, first in (HOST, self._prompts_on)))
+
+        key = (cards, uploaded, *blocks.items(), *feed_forward.values())
         if key not in self._roles:
             holdings = Holdings(blocks, feed_forward, first, last, uploaded)
             pipelined = self._options.pipelined and len(layers) > 1
@@ -75,13 +69,10 @@ class RoleFinder:
             self._contents[layers] = kinds, max(self._movable.fixed_widths[layers.start : layers.stop])
         return self._contents[layers]
 
-    def _uploaded(self, placement: FfnPlacement, runs_first_block: bool) -> int:
-        shape = self._movable.shapes[placement.shape]
-        if shape.is_last and self._last_is_small:
-            return 0
-        key = (placement.shape, placement.devices, runs_first_block)
+    def _uploaded(self, shape: int, devices: tuple[str, ...], runs_first_block: bool) -> int:
+        key = (shape, devices, runs_first_block)
         if key not in self._uploads:
-            matrices = zip(shape.matrices, placement.devices, strict=True)
+            matrices = zip(self._movable.shapes[shape].matrices, devices, strict=True)
             weights = [max(matrix, key=lambda tensor: tensor.size) for matrix, device in matrices if device == HOST]
             self._uploads[key] = uploaded_weights(self._model, weights, runs_first_block=runs_first_block)
         return self._uploads[key]

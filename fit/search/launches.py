@@ -17,9 +17,7 @@ from gguf_tools.model import Role
 def launch_of(job: Job, options: Options, movable: MovableTensors, layout: Layout, min_batch: int | None) -> Launch:
     """Return the layout's launch. `min_batch` is the fewest tokens for which weights in RAM should be uploaded."""
     placement = _placement(job, options, movable, layout)
-    settings = replace(options.settings, moe_cache=layout.moe_cache)
-    if not layout.moe_cache:
-        settings = replace(settings, moe_cpu_share=0.0)
+    settings = replace(options.settings, moe_cache=layout.moe_cache, moe_cpu_share=layout.moe_cpu_share)
     if has_weights_in_ram(placement):
         settings = replace(settings, op_offload_min_batch=min_batch)
     return with_host_settings(job, Launch(placement, settings), job.rig.host.ram_bytes - layout.room[HOST])

@@ -2,18 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import combinations_with_replacement, permutations
 
 from fit.hardware.rig import HOST
 from fit.search.builder import LayoutBuilder
-from fit.search.layout import LayerSplit, Layout
+from fit.search.layout import LayerSplit, Layout, score_of
 
 _ALL_PAIRS_UP_TO = 5  # devices
 _ALL_SPLITS_UP_TO = 40
 _CARD_COUNTS = (1, 2, 3, 4, 5, 6, 8, 11, 15)  # how many cards share the layers at a start; a climb finds those between
-_EFFORT_TO_FIT = 5  # times the usual effort, while a layout does not fit but could
-_ROUNDING = 1 - 1e-9
+_STARTS_CLIMBED = 3
+_EFFORT_TO_FIT = 3  # times the usual effort, while a layout does not fit but could
+_WORTH_A_MOVE = 0.9999
 
 
 def starts(builder: LayoutBuilder) -> list[LayerSplit]:
@@ -39,6 +40,23 @@ def starts(builder: LayoutBuilder) -> list[LayerSplit]:
     return list(dict.fromkeys(_in_order(builder, split) for split in found))
 
 
+def best_from(builder: LayoutBuilder, splits: Iterable[LayerSplit], effort: int) -> Layout:
+    """Return the best layout that climbs from these splits reach. Earlier splits are tried first."""
+    begun = builder.effort
+    layouts = []
+    for split in splits:
+        layouts.append(builder.lay_out(split))
+        if builder.effort - begun > effort and any(layout.score.fits for layout in layouts):
+            break
+    begun = builder.effort
+    climbed = []
+    for layout in sorted(layouts, key=score_of)[:_STARTS_CLIMBED]:
+        climbed.append(climb(builder, layout, effort))
+        if builder.effort - begun > effort:
+            break
+    return min(climbed, key=score_of)
+
+
 def climb(builder: LayoutBuilder, layout: Layout, effort: int, step: int | None = None) -> Layout:
     """Return the layout after layers were handed from one device to another while that helped, in shrinking steps."""
     begun = builder.effort
@@ -51,7 +69,7 @@ def climb(builder: LayoutBuilder, layout: Layout, effort: int, step: int | None 
                 if builder.effort - begun > (_EFFORT_TO_FIT * effort if nearly_fits else effort):
                     return layout
                 moved = builder.lay_out(_handed(layout.split, giver, taker, step))
-                if moved.score >= layout.score.times(_ROUNDING):
+                if moved.score >= layout.score.times(_WORTH_A_MOVE):
                     break
                 layout = moved
         if layout is before:

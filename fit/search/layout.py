@@ -50,6 +50,7 @@ class Layout:
     split: LayerSplit
     ffn: Counter[FfnPlacement]
     moe_cache: int
+    moe_cpu_share: float
     roles: Mapping[str, DeviceRoles]
     held: Mapping[str, int]  # bytes of weights and caches
     room: Mapping[str, int]  # what is left; negative if the device is short
@@ -58,3 +59,7 @@ class Layout:
     def could_fit(self) -> bool:
         """Whether the devices have enough room between them."""
         return sum(self.room.values()) >= 0
+
+
+def score_of(layout: Layout) -> Score:
+    return layout.score

@@ -65,7 +65,7 @@ def _solve(job: Job, context: int, feedback: Feedback, counted: bool, flash_atte
         return replace(plan, job=job)
     plan = _finished(best, counts)
     search = searches[0]
-    if counted and isinstance(search, LayerSearch) and best.job is job and best.options.order:
+    if counted and plan.fits and isinstance(search, LayerSearch) and best.job is job and best.options.order:
         return replace(plan, expert_ways=compare_ways(plan, search.expert_ways(best.options)))
     return plan
 
