@@ -10,7 +10,7 @@ from fit.llamacpp.draft import drafts_mtp
 from fit.memory.kv_cache import cache_by_layer
 from fit.memory.lazy_tables import lazy_bytes
 from fit.memory.roles import DeviceRoles
-from fit.search.costs import FfnCounts, Layers, SearchCosts, cacheable
+from fit.search.costs import FfnCounts, Layers, cacheable
 from fit.search.holdings import RoleFinder
 from fit.search.layout import LayerSplit, Layout, Options, Score, score_of
 from fit.search.movable import FfnPlacement, MovableTensors
@@ -29,15 +29,14 @@ class LayoutBuilder:
         self,
         job: Job,
         options: Options,
-        movable: MovableTensors,
-        costs: SearchCosts,
+        packer: Packer,
         overheads: Overheads,
         cache_scale: float,
     ) -> None:
         rig = job.rig
         self.options = options
-        self.movable = movable
-        self.costs = costs
+        self.movable = movable = packer.movable
+        self.costs = costs = packer.costs
         self.overheads = overheads
         self.devices = (HOST, *options.order)
         self.fastest_first = sorted(
@@ -48,7 +47,7 @@ class LayoutBuilder:
         self._input_bytes = movable.input_bytes - lazy_bytes(job)
         self._before_layer = (0, *accumulate(_layer_bytes(job, options, movable, cache_scale)))
         self._roles = RoleFinder(job, options, movable)
-        self._packer = Packer(movable, costs, self._sharing_ram)
+        self._packer = packer
         self._paging = job.request.allow_disk
         self._packed = self.fastest_first
         if self._paging:  # a copy in shared RAM cannot be paged, so such a card holds only what stays with its layers

@@ -23,6 +23,7 @@ from fit.search.layout import Layout, Options, Score, score_of
 from fit.search.movable import MovableTensors, movable_tensors
 from fit.search.orders import card_orders
 from fit.search.overheads import Overheads, Shares
+from fit.search.packing import Packer
 from fit.speed.workload import workload_for
 from fit.units import MIB, round_up
 
@@ -43,7 +44,7 @@ class LayerSearch(Descent):
         self._workload = workload_for(job.request.goal, settings.n_ctx_seq)
         self._compute_shares: Shares = {}
         self._overheads: dict[tuple[Settings, bool], Overheads] = {}
-        self._costs: dict[tuple[Settings, str | None], SearchCosts] = {}
+        self._packers: dict[tuple[Settings, str | None], Packer] = {}
         self._builders: dict[Options, LayoutBuilder] = {}
         self._layouts: dict[Options, Layout] = {}
 
@@ -189,7 +190,7 @@ class LayerSearch(Descent):
     @cached_property
     def _orders(self) -> list[tuple[str, ...]]:
         every_card = tuple(gpu.name for gpu in self._job.rig.gpus)
-        return card_orders(self._job.rig, self._costs_of(Options(self._settings, every_card)))
+        return card_orders(self._job.rig, self._packer(Options(self._settings, every_card)).costs)
 
     def _movable(self, settings: Settings) -> MovableTensors:
         return movable_tensors(self._job.model, mtp=drafts_mtp(settings), cpu_moe=self._job.request.cpu_moe or 0)
@@ -202,27 +203,28 @@ class LayerSearch(Descent):
             self._builders[options] = LayoutBuilder(
                 self._job,
                 options,
-                self._movable(options.settings),
-                self._costs_of(options),
+                self._packer(options),
                 self._overheads[key],
                 self._feedback.cache_scale,
             )
         return self._builders[options]
 
-    def _costs_of(self, options: Options) -> SearchCosts:
-        """Return the costs for the settings that a launch with weights in RAM would get."""
+    def _packer(self, options: Options) -> Packer:
+        """Return a packer with the costs of the settings that a launch with weights in RAM would get."""
         job, order = self._job, options.order
         prefill_gpu = job.rig.prefill_gpu(order)
         key = (replace(options.settings, moe_cache=0), prefill_gpu)
-        if key not in self._costs:
+        if key not in self._packers:
             in_ram = max(0, job.model.size - sum(job.rig.gpu(name).free_bytes for name in order))
             settings = with_load_mode(job, with_threads(job, key[0], order, in_ram), copies=True)
             settings = with_offload_min_batch(job, settings, order)
-            self._costs[key] = SearchCosts(job, settings, self._movable(settings), self._workload, prefill_gpu)
-        return self._costs[key]
+            movable = self._movable(settings)
+            costs = SearchCosts(job, settings, movable, self._workload, prefill_gpu)
+            self._packers[key] = Packer(movable, costs, [gpu.name for gpu in job.rig.gpus if gpu.shares_ram])
+        return self._packers[key]
 
     def _launch(self, options: Options, layout: Layout) -> Launch:
-        min_batch = self._costs_of(options).settings.op_offload_min_batch
+        min_batch = self._packer(options).costs.settings.op_offload_min_batch
         return launch_of(self._job, options, self._movable(options.settings), layout, min_batch)
 
 

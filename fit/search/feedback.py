@@ -12,6 +12,7 @@ from fit.memory.breakdown import Breakdown, Counts
 from fit.memory.budget import device_memory
 from fit.memory.estimate import expected_counts, with_doubt
 from fit.units import MIB
+from gguf_tools.model import Model
 
 _CACHE_TOLERANCE = 0.01
 
@@ -31,14 +32,15 @@ class Feedback:
         self.counter = counter
         self.cache_scale = 1.0  # the cache that the engine keeps, over what the header suggests
         self._samples: list[_Sample] = []
+        self._estimates: dict[tuple[Model | None, Launch], Counts] = {}
         self._padding: dict[str, int] = {}
         self._cautious = False
 
     def count(self, job: Job, launch: Launch, *, expected_to_fit: bool) -> Counts:
         """Return the engine's own count, and learn from it. Without a counter, return the estimate."""
-        counted = count_or_estimate(job, launch, self.counter)
         if self.counter is None:
-            return counted
+            return self.expected(job, launch)
+        counted = count_or_estimate(job, launch, self.counter)
         short = [use for use in device_memory(job, launch, counted) if use.shortfall_bytes]
         if expected_to_fit:
             # Each miss takes more room than the last, so that the search ends in a fit.
@@ -46,7 +48,7 @@ class Feedback:
             for use in short:
                 padding = misses**2 * max(MIB // 4, use.shortfall_bytes // 4)
                 self._padding[use.name] = max(padding, self._padding.get(use.name, 0))
-        expected = expected_counts(job, launch)
+        expected = self._estimate(job, launch)
         self._samples.append(_Sample(launch, counted, expected, not (short and expected_to_fit)))
         if not launch.settings.moe_cache:
             self.cache_scale = _cache_scale(counted, expected)
@@ -60,7 +62,7 @@ class Feedback:
 
     def expected(self, job: Job, launch: Launch) -> Counts:
         """Return what the engine is expected to count."""
-        counts = expected_counts(job, launch)
+        counts = self._estimate(job, launch)
         if self.counter is None:
             return with_doubt(job, launch, counts)
         if self._samples:
@@ -68,6 +70,12 @@ class Feedback:
         if self._cautious:
             return replace(with_doubt(job, launch, counts), unsure=False)
         return counts
+
+    def _estimate(self, job: Job, launch: Launch) -> Counts:
+        key = (job.draft, launch)
+        if key not in self._estimates:
+            self._estimates[key] = expected_counts(job, launch)
+        return self._estimates[key]
 
     def _corrected(self, launch: Launch, counts: Counts) -> Counts:
         sample = max(reversed(self._samples), key=lambda sample: _likeness(sample.launch, launch))

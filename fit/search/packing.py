@@ -29,7 +29,8 @@ class Packer:
     def __init__(self, movable: MovableTensors, costs: SearchCosts, sharing_ram: Collection[str]) -> None:
         self.effort = 0  # grows with the work done, so that a search stops at the same point on any machine
         self._shapes = movable.shapes
-        self._costs = costs
+        self.movable = movable
+        self.costs = costs
         self._sharing_ram = sharing_ram
         self.smallest_matrix = min((size for shape in self._shapes for size in shape.sizes), default=0)
         self.largest_group = max((shape.size for shape in self._shapes), default=0)
@@ -146,7 +147,7 @@ class Packer:
                 devices = tuple(card if step in chosen else old for step, old in enumerate(placement.devices))
                 outcome = placement._replace(devices=devices)
                 size = max(1, sum(shape.sizes[step] for step in chosen))
-                gain = self._costs.ffn_seconds(placement) - self._costs.ffn_seconds(outcome)
+                gain = self.costs.ffn_seconds(placement) - self.costs.ffn_seconds(outcome)
                 if to_free_ram:  # bytes come first, and time only decides between equal sizes
                     gain += size
                 to_beat = by_size[size].gain if size in by_size else _LEAST_GAIN
