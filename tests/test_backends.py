@@ -137,3 +137,18 @@ def test_a_mac_has_its_bandwidth_and_metals_share_of_its_ram(spec, ram, gbs, met
 @pytest.mark.parametrize(("mib", "gbs"), [(28753, 410), (110100, 546)])
 def test_a_detected_macs_size_tells_which_chip_it_has(box, mib, gbs):
     assert detected(box, 120, f"MTL0: Apple M4 Max ({mib} MiB, {mib} MiB free)").gpus[0].card.bandwidth_gbs == gbs
+
+
+def test_cards_that_are_left_out_are_stored_too(box):
+    rig = detected(box, 64, "CUDA0: NVIDIA GeForce RTX 4070 (11870 MiB, 11400 MiB free)", UHD, RTX_4070)
+    again = rig_from_table(rig_to_table(rig), "preset")
+    assert again.gpus == rig.gpus
+    assert again.left_out == rig.left_out
+
+
+def test_a_rig_file_takes_a_backends_word_and_sockets(tmp_path):
+    path = tmp_path / "rig.toml"
+    path.write_text('[host]\nram = "64GB"\nsockets = 2\n[[gpu]]\nname = "Zenith"\nfree = "9GB"\ndevice = "metal"\n')
+    rig = resolve_rig(rig_file=str(path))
+    assert names(rig) == ["MTL0"]
+    assert len(rig.host.nodes) == 2
