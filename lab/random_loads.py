@@ -14,10 +14,12 @@ from gguf_tools.builder import build
 from gguf_tools.errors import InputError
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.model import Model
+from lab.built import llama_server
 from lab.jobs import example
 from lab.more_models import more_models
-from lab.nullcuda.cards import MULTIPROCESSORS
+from lab.nullcuda.cards import MULTIPROCESSORS, nullcuda_env
 from lab.nullcuda.load import Load
+from runtime.engine.llama_server import read_engine
 from runtime.planning import plan_job, prepare_job
 from runtime.rigs.resolve import resolve_rig
 
@@ -42,16 +44,23 @@ def rooms(plan: Plan, load: Load) -> list[Room]:
     ]
 
 
-def random_plan(seed: int) -> Plan:
+def random_plan(seed: int, *, by_server: bool = False) -> Plan:
     """Return a verified plan that fits and uses a card. Requests that give no such plan are drawn again."""
     chance = Random(seed)
     while True:
         try:
-            plan = plan_job(_random_job(chance), remedies=False)
+            job = _random_job(chance)
+            plan = plan_job(for_the_server(job) if by_server else job, remedies=False)
         except InputError:  # such as tensor split for an architecture that lacks it
             continue
         if plan.fits and plan.verified and plan.launch.placement.devices:
             return plan
+
+
+def for_the_server(job: Job) -> Job:
+    """Return the job for a llama-server that sees its cards, and that so counts in place of virtual cards."""
+    rig = replace(job.rig, env=tuple(nullcuda_env(job.rig.gpus).items()))
+    return replace(job, rig=rig, engine=read_engine(llama_server()))
 
 
 def _random_job(chance: Random) -> Job:

@@ -1,6 +1,6 @@
 """Load seeded random plans on null CUDA, and work each to its full context.
 
-python -m scripts.bench_loads [--plans N] [--first SEED]
+python -m scripts.bench_loads [--plans N] [--first SEED] [--by-server]
 
 `left` is what the tightest card has at its peak, and the driver needs 128 MiB of that. `kept` is the least and the
 most that a card's budget has beyond its peak: what would be left, or lie idle, if the plan had filled that card.
@@ -54,12 +54,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--plans", type=int, default=500)
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
+    parser.add_argument("--by-server", action="store_true", help="have llama-server count, not virtual cards")
     args = parser.parse_args()
     tally: Counter[str] = Counter()
     kept: list[int] = []
     print("seed   left      kept")
     for seed in range(args.first, args.first + args.plans):
-        plan = random_plan(seed)
+        plan = random_plan(seed, by_server=args.by_server)
         tally.update(f"use {lever}" for lever in levers(plan))
         try:
             found = rooms(plan, load(plan))

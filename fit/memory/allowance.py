@@ -35,7 +35,7 @@ _WHOLE_PAGES = 10 * MIB  # the driver rounds each buffer, and the pool, up to 2 
 _PINNED_BYTES_PER_TABLE_BYTE = 512
 
 _REGROWN_ROWS = 2  # measured on null CUDA (scripts/bench_loads.py), in rows of the model's width
-_MOST_REGROWTH = 160 * MIB
+_MOST_REGROWTH = 128 * MIB
 
 # Another build needs another compute buffer: build 7880 takes 4089 MiB on Kimi's first P40, and the pinned one 2798.
 _OTHER_BUILD_SHARE = 0.5
@@ -114,13 +114,9 @@ def _draft_roles(job: Job, settings: Settings, gpu: Gpu, roles: DeviceRoles) -> 
         if settings.draft_device not in (gpu.name, None):
             return None
         return replace(_every_role(job.draft), part=None if settings.draft_device else roles.part)
-    if drafter_of(settings) is not SpecType.MTP:
+    if drafter_of(settings) is not SpecType.MTP or not (roles.drafts or roles.outputs):
         return None
-    # NextN blocks come last, so they are beside the output. Their experts may be on any card, or staged from RAM.
-    nextn = frozenset(layer for layer in roles.blocks if layer.nextn)
-    if roles.outputs or nextn:
-        return replace(_every_role(job.model), blocks=nextn or roles.blocks, part=roles.part)
-    return DeviceRoles(feed_forward=roles.feed_forward) if job.model.expert_count and not roles.pipelined else None
+    return replace(roles, blocks=frozenset(layer for layer in roles.blocks if layer.nextn), embeds=False)
 
 
 @lru_cache(maxsize=32)

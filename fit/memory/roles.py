@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from fit.hardware.rig import HOST, Rig
 from fit.launch import Launch
@@ -34,6 +35,7 @@ class DeviceRoles:
     uploaded_weights: int = 0  # copies of weights in RAM that it holds at once, to compute prompts with them
     uploads_blocks: bool = False  # it also computes prompts for blocks whose cache is in RAM
     pipelined: bool = False
+    drafts: bool = False  # it computes some of the NextN blocks, in the MTP context
     part: Part | None = None  # None: it multiplies by whole matrices
 
 
@@ -84,9 +86,23 @@ def roles_by_device(model: Model, rig: Rig, launch: Launch, *, mtp: bool = False
         return cards | {HOST: pooled[HOST]}
     prompts_on = prompt_device(rig, placement.devices, settings, settings.ubatch_tokens)
     holdings = _holdings(model, placement, prompts_on, mtp=mtp)
-    return assign_roles(
+    roles = assign_roles(
         holdings, placement.devices, prompts_on, pipelined=launch.pipelined, offload_cache=settings.offload_cache
     )
+    for device in _drafting_devices(model, placement, prompts_on) if mtp else ():
+        roles[device] = replace(roles[device], drafts=True)
+    return roles
+
+
+def _drafting_devices(model: Model, placement: Placement, prompts_on: str) -> set[str]:
+    holders = {placement.device_of(tensor) for tensor in _nextn_tensors(model)} | {placement.layer_devices[-1]}
+    return holders | {prompts_on} if HOST in holders else holders
+
+
+@lru_cache(maxsize=32)
+def _nextn_tensors(model: Model) -> tuple[Tensor, ...]:
+    blocks = {index for index, layer in enumerate(model.layers) if layer.nextn}
+    return tuple(tensor for tensor in model.tensors if tensor.layer in blocks)
 
 
 def _holdings(model: Model, placement: Placement, prompts_on: str, *, mtp: bool) -> Holdings:

@@ -16,7 +16,7 @@ from fit.memory.kernels import Kernels, Matrix, product_bytes
 from fit.memory.kv_cache import cells
 from fit.memory.roles import DeviceRoles, Part
 from fit.memory.widths import widths
-from fit.units import F16, F32, MIB
+from fit.units import F16, F32, MIB, round_up
 from gguf_tools.model import Layer, Model, Role, Tensor
 
 _SMALL_OPS = 8 * MIB  # sums, sorts and the vector kernels' inputs
@@ -30,6 +30,7 @@ _TILE_WAVES = 30
 _TILE_ROWS = 32
 _MMA_ROWS = 64 * 384  # the tensor-core kernel keeps a tile for each block: two on each of up to 192 multiprocessors
 
+_FEW_COLUMNS = 8  # the kernel for a few columns pads them to this (mmq-few.cu, MMQ_FEW_NCOLS)
 _PROJECTOR_PATCHES = 16384  # inferred: 4096 image tokens of 2 by 2 patches, the most that Qwen-VL takes by default
 _LOOKED_UP = ("embed_tokens", "tid2eid", "_embd")  # tables in a block, whose rows are read and not multiplied
 
@@ -185,4 +186,6 @@ def _matrix(model: Model, tensor: Tensor) -> Matrix:
     inputs, outputs, *stacked = tensor.shape
     if stacked and tensor.role is Role.EXPERT:
         return Matrix(tensor.type, inputs, outputs, experts_used=model.experts_used)
+    if "nextn.eh_proj" in tensor.name and (streams := model.number("hyper_connection.count")):
+        return Matrix(tensor.type, inputs, outputs, heads=round_up(streams, _FEW_COLUMNS))  # a row from each stream
     return Matrix(tensor.type, inputs, outputs, heads=stacked[0] if stacked else 1)

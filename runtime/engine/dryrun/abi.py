@@ -155,6 +155,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_n_ubatch": (c_uint32, c_void_p),
     "llama_n_seq_max": (c_uint32, c_void_p),
     "llama_get_memory_breakdown": (StdMap, c_void_p),
+    "llama_set_embeddings_nextn": (None, c_void_p, c_bool, c_bool),
     "llama_get_sched": (c_void_p, c_void_p),
     "llama_graph_reserve": (c_void_p, c_void_p, c_uint32, c_uint32, c_uint32),
     "mtmd_get_memory_usage": (StdMap, c_char_p, ProjectorParams),

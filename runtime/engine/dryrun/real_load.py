@@ -9,6 +9,15 @@ import ctypes
 _LARGEST_FOR_ONE_SEQUENCE = (b"kimi-linear", b"minimax-01")  # TAG_RESERVE_DIAG_DECAY, in llama-context.cpp
 
 
+def keep_hidden_states(library: ctypes.PyDLL, context: int, *, drafter: bool) -> None:
+    """Set a context as MTP does after the load (common/speculative.cpp).
+
+    The model's last block then computes every token, and not only those with logits, so it needs another buffer.
+    """
+    only_outputs = drafter
+    library.llama_set_embeddings_nextn(context, True, only_outputs)
+
+
 def reserved_buffers(library: ctypes.PyDLL, context: int, most_outputs: int) -> dict[int, int] | None:
     """Return the bytes by buffer type, or None if a reserve failed."""
     tokens = min(library.llama_n_ctx(context), library.llama_n_ubatch(context))

@@ -16,7 +16,7 @@ from typing import Any
 from fit.llamacpp.limits import OFFLOAD_MIN_BATCH
 from runtime.engine.dryrun.abi import BuftOverride, load_library
 from runtime.engine.dryrun.cards import CPU, VirtualCards
-from runtime.engine.dryrun.real_load import reserved_buffers
+from runtime.engine.dryrun.real_load import keep_hidden_states, reserved_buffers
 
 Order = dict[str, Any]
 Rows = dict[str, list[int]]  # by device: model, context and compute bytes
@@ -67,6 +67,8 @@ class Worker:
         def count(part: str, context: int, outputs: int) -> None:
             counts[part] = self._by_device(self._library.llama_get_memory_breakdown(context).rows(3), cards)
             if order["fusion"]:
+                if order["model"]["params"]["load_mtp"]:
+                    keep_hidden_states(self._library, context, drafter=part == "draft")
                 growth.update(self._growth(context, outputs, counts[part], cards))
 
         with contextlib.ExitStack() as stack:
