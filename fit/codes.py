@@ -163,7 +163,8 @@ class Code(StrEnum):
     MODEL_NOT_AT_HAND = "model-not-at-hand", "The preset's model is missing or changed, so its saved figures are shown."
     REQUEST_DIFFERS = "request-differs", "The preset's settings differ from its request, and the settings are used."
     PRESET_REPLANNED = "preset-replanned", "The preset was planned afresh for this launch."
-    ENGINE_CHANGED = "engine-changed", "The engine has changed since the preset was saved, and it still fits."
+    ENGINE_CHANGED = "engine-changed", "The engine has changed since the preset was saved, so it was counted again."
+    SAVED_COUNT = "saved-count", "The figures are the count that was saved with the preset, which still holds."
     FEWER_CORES = "fewer-cores", "There are fewer cores than the preset's threads, so fewer threads are used."
 
     # Running and serving

@@ -3,17 +3,18 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from fit.codes import Code
-from fit.findings import Finding, error, warning
+from fit.findings import Finding, Severity, error, warning
 from fit.hardware.catalogue import idle_bytes
 from fit.hardware.numa import balancing_findings
 from fit.hardware.rig import Gpu, Rig
 from fit.units import GIB, show_size
-from gguf_tools.errors import RigfitError
 from runtime.engine.bindings import TESTED_VERSIONS, find_bindings
-from runtime.engine.install import install_command, listing_findings
+from runtime.engine.findings import engine_findings
+from runtime.engine.install import install_command, listing_findings, server_install_command
 from runtime.engine.listing import Listing, engine_listing, server_listing
 from runtime.engine.llama_server import read_engine
 from runtime.paths import data_folder
@@ -35,14 +36,17 @@ def cpu_feature_findings(listing: Listing, rig: Rig) -> Iterator[Finding]:
         yield warning(Code.BUILD_LACKS_CPU_FEATURES, message, install_command(rig))
 
 
-def _engine(rig: Rig) -> Iterator[Finding]:
+def _python_engine(rig: Rig) -> Iterator[Finding]:
     bindings, listing = find_bindings(), engine_listing()
     if bindings is None or listing is None:
-        message = "llama-cpp-python is not installed, so plans are estimates and `rigfit run` cannot work."
-        yield warning(Code.ENGINE_MISSING, message, install_command(rig))
+        message = (
+            "llama-cpp-python is not installed. A llama-server does without it, but `rigfit.load` needs it, "
+            "and so do exact plans for cards that are not here. It takes about ten minutes to compile."
+        )
+        yield Finding(Code.ENGINE_MISSING, message, install_command(rig))
         return
     if not bindings.tested:
-        message = f"llama-cpp-python is {bindings.version}, and rigfit needs {TESTED_VERSIONS[-1]} to verify and run."
+        message = f"llama-cpp-python is {bindings.version}, and rigfit can only use {TESTED_VERSIONS[-1]}."
         yield warning(Code.ENGINE_UNTESTED, message, install_command(rig))
     if listing.problem:
         yield error(Code.ENGINE_BROKEN, f"llama-cpp-python does not start: {listing.problem}", install_command(rig))
@@ -50,23 +54,39 @@ def _engine(rig: Rig) -> Iterator[Finding]:
     yield from cpu_feature_findings(listing, rig)
 
 
-def _server(rig: Rig, server: Path | None) -> Iterator[Finding]:
-    if server is None:
-        message = "No llama-server is on PATH, so `rigfit serve` uses llama-cpp-python's: one request at a time."
-        yield Finding(Code.LLAMA_SERVER_MISSING, message, "Install llama.cpp, or name its server with --llama-server.")
+def _no_server(rig: Rig) -> Finding:
+    if find_bindings() is None:
+        message = "No llama-server is on PATH, so plans are estimates and nothing can be run."
+        return warning(Code.LLAMA_SERVER_MISSING, message, server_install_command(rig))
+    message = "No llama-server is on PATH, so `rigfit serve` uses llama-cpp-python's: one request at a time."
+    return Finding(Code.LLAMA_SERVER_MISSING, message, server_install_command(rig))
+
+
+def _server(rig: Rig, server: Path) -> Iterator[Finding]:
+    engine = read_engine(server)
+    if engine.fork:
+        yield from engine_findings(engine)
         return
-    try:
-        engine = read_engine(server)
-    except RigfitError as problem:
-        yield error(Code.LLAMA_SERVER_BROKEN, str(problem), "Install llama.cpp again.")
-        return
-    if engine.is_older:
-        message = f"{server} is an older build, {engine.version}. Plans use its flags, but it has no expert cache."
-        yield Finding(Code.LLAMA_SERVER_OLD, message, "Update llama.cpp.")
     listing = server_listing(server)
     if listing.problem:
-        yield error(Code.LLAMA_SERVER_BROKEN, listing.problem, "Install llama.cpp again.")
+        message = f"{server} does not work: {listing.problem}."
+        yield error(Code.LLAMA_SERVER_BROKEN, message, server_install_command(rig))
+    elif engine.is_older:
+        message = f"{server} is an older build, {engine.version}. Plans use its flags, but it has no expert cache."
+        yield Finding(Code.LLAMA_SERVER_OLD, message, "Update llama.cpp.")
     yield from listing_findings(listing, rig, rig.gpus)
+
+
+def _engines(rig: Rig, server: Path | None) -> list[Finding]:
+    """A llama-server comes first, as it needs no compiler. Beside a sound one, llama-cpp-python need not see a card."""
+    of_server = list(_server(rig, server)) if server else [_no_server(rig)]
+    of_python = list(_python_engine(rig))
+    if server and all(finding.severity is Severity.NOTE for finding in of_server):
+        of_python = [
+            replace(finding, severity=Severity.NOTE) if finding.code == Code.BUILD_LACKS_CARD else finding
+            for finding in of_python
+        ]
+    return of_server + of_python
 
 
 def _driver(rig: Rig) -> Iterator[Finding]:
@@ -127,5 +147,5 @@ def examine(rig: Rig, server: Path | None) -> list[Finding]:
     """Return the findings, the gravest first."""
     cards = [finding for gpu in rig.gpus for finding in _card(gpu)]
     detection = [finding for finding in rig.findings if finding.code != Code.DEVICES_UNLISTED]  # told in full below
-    found = [*detection, *_engine(rig), *_server(rig, server), *_driver(rig), *cards, *_host(rig), *_settings()]
+    found = [*detection, *_engines(rig, server), *_driver(rig), *cards, *_host(rig), *_settings()]
     return sorted(dict.fromkeys(found), key=lambda finding: ("error", "warning", "note").index(finding.severity))

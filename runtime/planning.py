@@ -1,6 +1,6 @@
 """Planning against the real world: the files, the engine's dry run, and this machine's state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from fit.codes import Code
@@ -76,16 +76,17 @@ def _counted(job: Job, make: Callable[[Job, MemoryCounter], Plan]) -> Plan:
         plan = make(_for_counter(job, counter), counter)
     verified = plan.verified and not plan.job.engine.differs_from_counter
     plan = replace(plan, verified=verified, counted_by=counter.name if plan.verified else None)
-    return replace(plan, findings=(*plan.findings, *_local_findings(plan, counter)))
+    return replace(plan, findings=(*plan.findings, *local_findings(plan, counter.estimated_parts)))
 
 
 def _for_counter(job: Job, counter: ChosenCounter) -> Job:
     return replace(job, engine=replace(job.engine, counts_itself=counter.name == "llama-server"))
 
 
-def _local_findings(plan: Plan, counter: ChosenCounter) -> Iterator[Finding]:
+def local_findings(plan: Plan, estimated_parts: Collection[str] = ()) -> Iterator[Finding]:
+    """Yield what this machine's builds, files and settings mean for the plan."""
     job, launch = plan.job, plan.launch
-    yield from count_findings(plan, counter.estimated_parts)
+    yield from count_findings(plan, estimated_parts)
     for finding in model_findings(job.model):
         if not (job.engine.counts_itself and finding.code in _DISPROVED_BY_A_COUNT):
             yield finding

@@ -46,7 +46,7 @@ def plan(
     else:
         from rigfit.views.plan import show_plan  # its tables are slow to import, and JSON does without
 
-        show_plan(result, explain=explain, program=llama_server or "llama-server", shell=shell)
+        show_plan(result, explain=explain, shell=shell)
     if not result.fits:
         raise typer.Exit(1)
     if saved:

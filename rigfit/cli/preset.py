@@ -1,12 +1,14 @@
 """`rigfit preset list|show|export|remove`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fit.findings import Severity
+from fit.plan import Plan
 from gguf_tools.atomic import write_atomically
 from gguf_tools.errors import InputError
 from rigfit.cli.options import Json, LlamaServer, ShellOption
@@ -14,10 +16,11 @@ from rigfit.views.console import plain, print_json
 from rigfit.views.plan import SYSTEM_SHELL
 from rigfit.views.preset import listing_json, preset_json, show_listing, show_preset
 from rigfit.views.serve import show_findings
-from runtime.engine.llama_server import find_llama_server, read_engine
+from runtime.engine.llama_server import read_engine
 from runtime.presets.export import SCRIPT_FORMATS, Format, export, with_sampling
 from runtime.presets.folder import preset_folder, preset_names, remove_preset
 from runtime.presets.preset import Preset
+from runtime.presets.program import program_for
 from runtime.presets.restore import saved_plan
 from runtime.presets.store import open_preset
 
@@ -30,6 +33,12 @@ def _opened(name: str) -> Preset | str:
         return open_preset(name)
     except (InputError, OSError) as error:
         return str(error)
+
+
+def _plan_of(preset: Preset, llama_server: str | None) -> Plan:
+    program, findings = program_for(preset, llama_server)
+    plan = saved_plan(preset, read_engine(program))
+    return replace(plan, findings=(*findings, *plan.findings))
 
 
 def list_presets(as_json: Json = False) -> None:
@@ -46,7 +55,7 @@ def show(
 ) -> None:
     """Show a preset's plan, on the rig that it was made for."""
     preset = open_preset(source)
-    plan = with_sampling(saved_plan(preset, read_engine(find_llama_server(llama_server))), preset.sampling)
+    plan = with_sampling(_plan_of(preset, llama_server), preset.sampling)
     if as_json:
         print_json(preset_json(preset, plan))
     else:
@@ -71,11 +80,11 @@ def export_preset(
     """Write a preset as a script, a batch file, a router INI, a llama-swap entry, a systemd unit or Python."""
     shell = shell or SYSTEM_SHELL
     form = form or SCRIPT_FORMATS[shell]
-    preset, program = open_preset(source), find_llama_server(llama_server)
-    plan = saved_plan(preset, read_engine(program))
-    data = export(preset, plan, form, str(program.absolute()) if program else "llama-server", port, shell).encode()
+    preset = open_preset(source)
+    plan = _plan_of(preset, llama_server)
+    data = export(preset, plan, form, plan.job.engine.command[0], port, shell).encode()
     show_findings([finding for finding in plan.findings if finding.severity is not Severity.NOTE])
-    if not plan.fits and plan.verified >= preset.outcome.verified:  # an estimate does not overrule the engine's count
+    if not plan.fits:
         sys.stderr.write(f"rigfit: {plain(preset.name)} does not fit its own rig. `rigfit preset show` says why.\n")
         raise typer.Exit(1)
     if output is None:

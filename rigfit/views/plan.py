@@ -19,6 +19,7 @@ from fit.units import GIB, MIB, show_size
 from gguf_tools.model import Role
 from rigfit.views.console import console, plain, print_trimmed
 from rigfit.views.findings import findings_list
+from runtime.engine.llama_server import typed_command
 
 # Each part of a bar has a glyph of its own, so that it reads without colour: in Unicode, and in ASCII.
 _PARTS = (
@@ -40,7 +41,6 @@ def show_plan(
     explain: bool = False,
     command: bool = True,
     stderr: bool = False,
-    program: str = "llama-server",
     shell: Shell | None = None,
 ) -> None:
     out = console(stderr=stderr)
@@ -62,13 +62,13 @@ def show_plan(
             print_trimmed(out, renderable)
     if command and plan.fits:
         out.print()
-        out.print(shell_command(plan, out.width, program, shell or SYSTEM_SHELL), soft_wrap=True)
+        out.print(shell_command(plan, out.width, shell or SYSTEM_SHELL), soft_wrap=True)
 
 
-def shell_command(plan: Plan, width: int = 80, program: str = "llama-server", shell: Shell = SYSTEM_SHELL) -> str:
+def shell_command(plan: Plan, width: int = 80, shell: Shell = SYSTEM_SHELL) -> str:
     """Return the plan's command, to paste into that shell."""
     wrapper = plan.prefix if shell is Shell.POSIX else ()  # numactl is Linux's
-    start = (*wrapper, program, *plan.job.engine.subcommand)
+    start = (*wrapper, *typed_command(plan.job.engine))
     return command_text(ShellCommand(start, plan.argv, plan.env, plan.unset), shell, width)
 
 

@@ -63,6 +63,16 @@ def server_command(server: Path) -> tuple[str, ...]:
     return (str(server),)
 
 
+def typed_command(engine: Engine) -> tuple[str, ...]:
+    """Return the engine's command as one would type it: without the folder, if PATH leads to the same program."""
+    program, *subcommand = engine.command
+    name = Path(program).name
+    on_path = shutil.which(name)
+    if on_path and Path(on_path) == Path(program):
+        return (name, *subcommand)
+    return engine.command
+
+
 def without_settings(env: Mapping[str, str]) -> dict[str, str]:
     """Return the environment without the variables that llama-server reads as flags, or as its role."""
     settings = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_SERVER_")

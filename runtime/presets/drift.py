@@ -156,6 +156,15 @@ def engine_changes(preset: Preset, engine: Engine) -> list[str]:
     ]
 
 
+def other_engine(preset: Preset, engine: Engine) -> list[Finding]:
+    """Release 0.1.0 kept a llama-server's version, and not its path, so its presets cannot run on that program."""
+    version = preset.engines.get("llama-server")
+    if not engine.python or not version or preset.program:
+        return []
+    message = f"The preset {preset.name} was planned for llama-server {version}, and runs on llama-cpp-python."
+    return [warning(Code.OTHER_PROGRAM, message, "Name that llama-server with --llama-server PATH.")]
+
+
 def unmet_request(preset: Preset) -> list[Finding]:
     """Someone who edits [request] expects the launch to follow, but it follows [settings]."""
     asked, settings = preset.request, preset.launch.settings

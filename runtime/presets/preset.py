@@ -4,10 +4,11 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from fit.hardware.rig import Rig
+from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.engine import Engine
 from fit.memory.breakdown import DeviceMemory
@@ -18,6 +19,7 @@ from gguf_tools.model import Model
 from runtime.engine.bindings import find_bindings
 
 FORMAT = 1
+_NOT_COUNTED = ("threads", "batch_threads", "load_mode", "numa", "prompt_cache", "checkpoints", "op_offload_min_batch")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Outcome:
     verified: bool
     conversations_in_ram: int
     counted_by: CountedBy | None = None
+    fingerprint: str = ""  # of the launch that these figures are for
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,28 @@ class Preset:
 def fingerprint(model: Model) -> str:
     """Hash what a placement depends on. The weights are left out: reading them would take minutes."""
     tensors = sorted((tensor.name, tensor.shape, tensor.type.id) for tensor in model.tensors)
-    return hashlib.sha256(ascii((model.architecture, tensors)).encode()).hexdigest()[:16]
+    return _digest((model.architecture, tensors))
+
+
+def launch_fingerprint(job: Job, launch: Launch) -> str:
+    """Hash what a count depends on, besides the model. A setting at its default is left out, so new ones can come."""
+    placement = launch.placement
+    settings = [
+        (setting.name, value)
+        for setting in fields(launch.settings)
+        if setting.name not in _NOT_COUNTED and (value := getattr(launch.settings, setting.name)) != setting.default
+    ]
+    rules = [(rule.pattern, rule.device) for rule in placement.rules]
+    shares = list(map(float, launch.tensor_split))
+    companions = [model and fingerprint(model) for model in (job.draft, job.projector)]
+    logits_all = job.request.logits_all
+    return _digest(
+        (placement.devices, placement.layer_devices, shares, rules, sorted(settings), companions, logits_all)
+    )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def is_path(source: str) -> bool:
@@ -83,7 +107,10 @@ def anchored_request(request: Request, folder: Path) -> Request:
 
 def engine_versions(engine: Engine) -> dict[str, str]:
     bindings = find_bindings()
-    versions = {"llama-cpp-python": bindings.version if bindings else "", "llama-server": engine.version}
+    versions = {
+        "llama-cpp-python": bindings.version if bindings else "",
+        "llama-server": engine.version if engine.can_run else "",
+    }
     return {name: version for name, version in versions.items() if version}
 
 
@@ -99,8 +126,15 @@ def preset_of(name: str, plan: Plan, sampling: Mapping[str, float | int] | None 
         rig=job.rig,
         request=anchored_request(job.request, here),
         launch=plan.launch,
-        outcome=Outcome(plan.devices, plan.speed, plan.verified, plan.conversations_in_ram, plan.counted_by),
+        outcome=Outcome(
+            plan.devices,
+            plan.speed,
+            plan.verified,
+            plan.conversations_in_ram,
+            plan.counted_by,
+            launch_fingerprint(job, plan.launch),
+        ),
         engines=engine_versions(job.engine),
         sampling=dict(sampling or {}),
-        program=job.engine.program,
+        program=job.engine.program if job.engine.can_run else None,
     )

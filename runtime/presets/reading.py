@@ -134,4 +134,4 @@ def _outcome(table: OutcomeTable) -> Outcome:
     counted_by = table.counted_by
     if table.verified and counted_by is None:
         counted_by = "llama-cpp-python"  # release 0.1.0 had no other counter
-    return Outcome(devices, speed, table.verified, table.conversations_in_ram, counted_by)
+    return Outcome(devices, speed, table.verified, table.conversations_in_ram, counted_by, table.fingerprint)

@@ -22,6 +22,7 @@ from runtime.planning import assess_launch, plan_job, prepare_job
 from runtime.presets import drift
 from runtime.presets.folder import preset_folder
 from runtime.presets.preset import Preset
+from runtime.presets.saved_count import with_saved_count
 from runtime.rigs.calibration import stored_calibration
 
 
@@ -70,8 +71,9 @@ def saved_plan(preset: Preset, engine: Engine) -> Plan:
     except (RigfitError, OSError) as error:
         changes = [str(error)]
     if not changes:
-        plan = assess_launch(job, _replayed(preset, preset.launch, job.model))
-        return replace(plan, findings=(*drift.unmet_request(preset), *plan.findings))
+        plan = with_saved_count(preset, assess_launch(job, _replayed(preset, preset.launch, job.model)))
+        rebuilt = [Finding(Code.ENGINE_CHANGED, change) for change in drift.engine_changes(preset, engine)]
+        return replace(plan, findings=(*rebuilt, *drift.unmet_request(preset), *plan.findings))
     finding = warning(Code.MODEL_NOT_AT_HAND, changes[0], "The figures shown are those saved with the preset.")
     return replace(_recorded(preset, _job_without_files(preset, engine), preset.launch), findings=(finding,))
 
@@ -80,7 +82,7 @@ def handed_over(preset: Preset) -> Plan:
     """Return the plan exactly as the process that wrote `preset` had it a moment ago."""
     job = prepare_job(preset.model.path, preset.rig, preset.request, Engine(python=True))
     plan = _recorded(preset, job, _replayed(preset, preset.launch, job.model))
-    return replace(plan, verified=preset.outcome.verified)
+    return replace(plan, verified=preset.outcome.verified, counted_by=preset.outcome.counted_by)
 
 
 def _require_consent(preset: Preset) -> None:
@@ -125,10 +127,11 @@ def _held(preset: Preset, job: Job) -> Plan:
     rebuilt = drift.engine_changes(preset, job.engine)
     if missing := drift.missing_features(launch, job):
         raise _no_longer_holds(preset, rebuilt + missing)
-    plan = assess_launch(job, launch, preset.outcome.speed.depth)
+    plan = with_saved_count(preset, assess_launch(job, launch, preset.outcome.speed.depth))
     if not plan.fits:
         raise _no_longer_holds(preset, rebuilt + drift.shortfalls(preset, plan))
     findings = [Finding(Code.ENGINE_CHANGED, f"{change} The preset still fits.") for change in rebuilt]
+    findings += drift.other_engine(preset, job.engine)
     return replace(plan, findings=(*findings, *drift.unmet_request(preset), *plan.findings))
 
 

@@ -64,6 +64,7 @@ class OutcomeTable(Table):
     verified: bool = False
     counted_by: Literal["llama-server", "llama-cpp-python"] | None = None
     program: Text | None = None  # the llama-server that it was planned for
+    fingerprint: str = ""  # of the launch that was counted
     engines: dict[str, str] = Field(default_factory=dict)
     conversations_in_ram: Annotated[int, Field(ge=0)] = 0
     depth: Annotated[int, Field(ge=0, le=MAX_CONTEXT)]

@@ -70,6 +70,7 @@ def _outcome(preset: Preset) -> Mapping[str, object]:
         "verified": outcome.verified,
         "counted_by": outcome.counted_by,
         "program": preset.program,
+        "fingerprint": outcome.fingerprint or None,
         "conversations_in_ram": outcome.conversations_in_ram,
         "depth": speed.depth,
         "decode_tps": rates(speed.decode_tps, speed.decode_range),
