@@ -84,7 +84,7 @@ def export_preset(
     plan = _plan_of(preset, llama_server)
     data = export(preset, plan, form, plan.job.engine.command[0], port, shell).encode()
     show_findings([finding for finding in plan.findings if finding.severity is not Severity.NOTE])
-    if not plan.fits:
+    if not plan.fits and (plan.verified or not preset.outcome.verified):  # room left for doubt is no disproof
         sys.stderr.write(f"rigfit: {plain(preset.name)} does not fit its own rig. `rigfit preset show` says why.\n")
         raise typer.Exit(1)
     if output is None:

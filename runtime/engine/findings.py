@@ -31,7 +31,7 @@ def count_findings(plan: Plan, estimated_parts: Collection[str]) -> Iterator[Fin
         yield from engine_findings(engine)
     elif engine.differs_from_counter and not engine.problem:
         yield _other_build(plan)
-    elif engine.program is None and not engine.python and plan.launch.placement.devices:
+    elif _is_assumed(engine) and plan.launch.placement.devices:
         message = (
             f"No llama-server was found, so this plan is for llama.cpp at commit {PINNED_COMMIT}. "
             "Older builds have needed up to 1.9 GiB more on a card."
@@ -40,6 +40,10 @@ def count_findings(plan: Plan, estimated_parts: Collection[str]) -> Iterator[Fin
     for part in sorted(estimated_parts):
         yield Finding(Code.PART_ESTIMATED, f"This llama-server cannot count the {part}, so that is an estimate.")
     yield from _cache_type(plan)
+
+
+def _is_assumed(engine: Engine) -> bool:
+    return engine.program is None and not engine.python and not engine.counts_itself
 
 
 def _other_build(plan: Plan) -> Finding:

@@ -49,7 +49,7 @@ def _cuda_options(capabilities: Sequence[Capability]) -> list[str]:
     if toolkit and sys.platform != "win32":
         # Without the root, CMake links the libraries of the newest toolkit, whichever compiler it is given.
         root = _toolkit_folder(toolkit)
-        options += [f"-DCUDAToolkit_ROOT={root}", f"-DCMAKE_CUDA_COMPILER={root}/bin/nvcc"]
+        options += [f"-DCMAKE_CUDA_COMPILER={root}/bin/nvcc", f"-DCUDAToolkit_ROOT={root}"]
     return options
 
 

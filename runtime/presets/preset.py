@@ -75,10 +75,8 @@ def launch_fingerprint(job: Job, launch: Launch) -> str:
     rules = [(rule.pattern, rule.device) for rule in placement.rules]
     shares = list(map(float, launch.tensor_split))
     companions = [model and fingerprint(model) for model in (job.draft, job.projector)]
-    logits_all = job.request.logits_all
-    return _digest(
-        (placement.devices, placement.layer_devices, shares, rules, sorted(settings), companions, logits_all)
-    )
+    placed = (placement.devices, placement.layer_devices, shares, rules)
+    return _digest((placed, sorted(settings), companions, job.request.logits_all))
 
 
 def _digest(value: object) -> str:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from fit.codes import Code
 from fit.findings import Finding, warning
-from runtime.engine.llama_server import find_llama_server
+from runtime.engine.findings import engine_findings
+from runtime.engine.llama_server import find_llama_server, read_engine
 from runtime.presets.folder import preset_folder
 from runtime.presets.preset import Preset
 
@@ -31,4 +32,6 @@ def program_for(preset: Preset, named: str | None) -> tuple[Path | None, list[Fi
         return find_llama_server(named), []
     on_path = find_llama_server(None)
     remembered, findings = remembered_program(preset, on_path)
+    if remembered is None and preset.outcome.verified and (unusable := engine_findings(read_engine(on_path))):
+        return None, findings + unusable  # it would not be started, so it is no reason to doubt the count
     return remembered or on_path, findings

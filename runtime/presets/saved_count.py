@@ -5,7 +5,7 @@ from dataclasses import replace
 from fit.codes import Code
 from fit.costing import cost
 from fit.explain import launch_findings
-from fit.findings import Finding
+from fit.findings import Finding, warning
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
@@ -44,9 +44,15 @@ def with_saved_count(preset: Preset, fresh: Plan) -> Plan:
     # The saved allowance has what fused kernels add, which only a count shows.
     devices = tuple(_with_allowance(use, saved.get(use.name), job) for use in plan.devices)
     plan = replace(plan, devices=devices, verified=outcome.verified and same_build, counted_by=outcome.counted_by)
-    message = f"Nothing counted the preset now, so these are the figures that {outcome.counted_by} gave for it."
-    findings = (Finding(Code.SAVED_COUNT, message), *launch_findings(plan), *local_findings(plan))
-    return replace(plan, findings=findings)
+    return replace(plan, findings=(_finding(plan, same_build), *launch_findings(plan), *local_findings(plan)))
+
+
+def _finding(plan: Plan, same_build: bool) -> Finding:
+    message = f"These figures are {plan.counted_by}'s count from when the preset was saved."
+    if same_build:
+        return Finding(Code.SAVED_COUNT, message)
+    remedy = "Name a llama-server that sees the cards with --llama-server PATH."
+    return warning(Code.SAVED_COUNT, f"{message} They are no proof for another build.", remedy)
 
 
 def _is_same_build(preset: Preset, engine: Engine) -> bool:
