@@ -241,7 +241,8 @@ static struct ggml_backend_reg registry = {
 
 static void add_card(const char *description, size_t mebibytes) {
     struct card *card = &cards[card_count];
-    snprintf(card->name, sizeof card->name, "CUDA%d", (int) card_count++);
+    const char *backend = getenv("STANDIN_BACKEND"); // such as Vulkan
+    snprintf(card->name, sizeof card->name, "%s%d", backend ? backend : "CUDA", (int) card_count++);
     snprintf(card->description, sizeof card->description, "%s", description);
     card->total = card->left = mebibytes << 20;
     card->memory = (struct ggml_backend_buffer_type) {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lab import built
+from lab import built, stock
 from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.client import DryRunner
 from tests import ggufs
@@ -18,7 +18,8 @@ _ENGINE_VARIABLES = (
     "LLAMA_CACHE",
     "OLLAMA_MODELS",
     "GGML_",
-    "STANDIN_GPUS",
+    "STANDIN_",
+    "NULLCUDA_",
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
 )
@@ -147,3 +148,17 @@ def old_llama_server():
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(f"{built.OLD_LLAMA_SERVER} is missing: .ci/run installs it, with micromamba")
     return built.OLD_LLAMA_SERVER
+
+
+@pytest.fixture(scope="session")
+def cuda_7880():
+    """conda-forge's CUDA build, which sees the cards of `lab.stock.stock_env`."""
+    return stock.cuda_7880()
+
+
+@pytest.fixture(scope="session")
+def without_bindings(tmp_path_factory):
+    """The variables under which a new process finds no llama-cpp-python."""
+    folder = tmp_path_factory.mktemp("without-bindings")
+    (folder / "sitecustomize.py").write_text("import sys\nsys.modules['llama_cpp'] = None\n")
+    return {"PYTHONPATH": os.pathsep.join([str(folder), str(built.ROOT)])}

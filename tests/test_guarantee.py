@@ -139,12 +139,16 @@ def write_random(path, architecture, keys, shapes, tokenizer_of=None):
     return path
 
 
-def test_mtp_is_charged_for_its_layer_its_context_and_the_rollback(tiny_model, llama_server, standin_env, tmp_path):
+def write_mtp_model(path, tiny_model):
     vocab = rigfit.plan(tiny_model("plain"), verify=False, **ONE_CARD).job.model.vocab_size
     shaped = build(families.qwen35(Size(vocab=vocab, state_heads=16, nextn=1)), "F32")
     keys = {key: value for key, value in shaped.metadata.items() if key.startswith("qwen35.")}
     shapes = {tensor.name: tensor.shape for tensor in shaped.tensors}
-    path = write_random(tmp_path / "mtp.gguf", "qwen35", keys, shapes, tiny_model("plain"))
+    return write_random(path, "qwen35", keys, shapes, tiny_model("plain"))
+
+
+def test_mtp_is_charged_for_its_layer_its_context_and_the_rollback(tiny_model, llama_server, standin_env, tmp_path):
+    path = write_mtp_model(tmp_path / "mtp.gguf", tiny_model)
     without, plan = (rigfit.plan(path, mtp=mtp, **ONE_CARD) for mtp in (False, True))
     assert plan.devices[0].weights_bytes > without.devices[0].weights_bytes
     assert plan.devices[0].cache_bytes > 2 * without.devices[0].cache_bytes

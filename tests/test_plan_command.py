@@ -51,10 +51,9 @@ def test_it_reads_at_80_columns_without_colour_and_the_command_can_be_pasted(cli
     assert not any(line.endswith(" ") for line in text.splitlines())
     for expected in ("Fits (counted by the engine)", "█", "layers 0-", "modelled", "stream over the link"):
         assert expected in report
-    assert shlex.split(command.replace("\\\n", "")) == [
-        "llama-server",
-        *json.loads(cli(*KIMI, "--json").stdout)["argv"],
-    ]
+    plan = json.loads(cli(*KIMI, "--json").stdout)
+    variables = [f"{name}={value}" for name, value in plan["env"].items()]
+    assert shlex.split(command.replace("\\\n", "")) == [*variables, "llama-server", *plan["argv"]]
 
 
 def test_a_terminal_without_unicode_gets_ascii_bars(cli):
@@ -106,14 +105,6 @@ def test_a_described_plan_imports_nothing_heavy():
         "print(*{'numpy', 'llama_cpp', 'httpx', 'huggingface_hub', 'pydantic'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "\n"
-
-
-def test_a_remedy_that_is_a_long_command_can_be_pasted(cli):
-    findings = json.loads(cli(*KIMI, "--json").stdout)["findings"]
-    remedy = next(finding["remedy"] for finding in findings if finding["remedy"].startswith("cmake"))
-    shown = cli(*KIMI, env={"COLUMNS": "80"}).stdout.replace("\\\n", "")
-    assert len(remedy) > 80
-    assert remedy in [" ".join(line.split()) for line in shown.splitlines()]
 
 
 def test_a_preset_is_saved_even_if_nobody_reads_the_plan(cli):

@@ -16,12 +16,13 @@ _PROJECTOR = re.compile(r"\[mtmd\] adding ([\d.]+) MiB to fit_params_target for 
 _ATTENTION_REFUSED = re.compile(r"Flash Attention (was auto|not supported), set to disabled")
 _FIT_STARTED = "fitting params to device memory"
 _FIT_ENDED = re.compile(r"fitting params to free memory took|(failed|trying) to fit params to free device memory")
+_METADATA = re.compile(r"llama_model_loader: - kv |print_info: ")
 _MODEL_OPENED = "loaded meta data with"
 _LOADING = re.compile(rf"{_MODEL_OPENED}|loading model tensors")
 _REFUSAL = re.compile(r"(?:error loading model[\w ]*: )+(.*)|failed to initialize the context: (.*)")
 _CONTEXT_REFUSAL = re.compile(r"llama_init_from_model: (?!enabling|model default)(.*)")
 _BAD_FLAG = re.compile(r"error(: invalid argument| while handling argument).*")
-_ASSERTION = re.compile(r"[\w.-]+\.(?:c|cpp|cu|cuh|h|m):\d+: .*")  # ggml_abort
+_ASSERTION = re.compile(r"(?<![\w.-])[\w.-]+\.(?:c|cpp|cu|cuh|h|m):\d+: .*")  # ggml_abort
 _LONGEST_REASON = 200
 
 Rows = dict[str, Breakdown]
@@ -49,6 +50,8 @@ class FitLog:
     _table: Rows | None = None
 
     def read(self, line: str) -> None:
+        if _METADATA.search(line):  # a model's metadata may say anything
+            return
         if self._table is not None and self._read_row(line, self._table):
             return
         self.end_table()
@@ -82,7 +85,7 @@ class FitLog:
         return True
 
     def _read_remark(self, line: str) -> None:
-        if "- kv " in line or not line.strip():  # a model's metadata may say anything
+        if not line.strip():
             return
         self.last_line = line.strip()[:_LONGEST_REASON]
         if _MODEL_OPENED in line:

@@ -14,7 +14,7 @@ from gguf_tools.errors import EngineError
 from runtime.engine.tether import tethered
 
 _LONGEST_LINE = 1 << 16
-_MOST_OUTPUT = 64 << 20  # a count of the largest model logs about 2 MiB
+_MOST_OUTPUT = 16 << 20  # a count of the largest model logs about 2 MiB
 _EXIT_WAIT_S = 5.0  # a killed process has to give its cards back
 
 
