@@ -300,6 +300,7 @@ MACROS = "macros:\n  m0: xx\n" + "".join(f"  m{n + 1}: ${{m{n}}}${{m{n}}}\n" for
         ("a.yaml", "macros: {m: '${m}'}\nmodels: {a: {cmd: '${m}'}}", "nested too deeply"),
         ("a.yaml", "models: {a: {cmd: '${m}'}}", r"no macro \$\{m\}"),
         ("a.yaml", "services:\n\tchat: 1", "line 2 is not valid YAML"),
+        ("a.yaml", "services:\r  a:\u00a0b\r  c: d", "line 2 has a no-break space"),
         ("a.yaml", "kind: Deployment", "neither"),
         ("a.yaml", "services: {a: {extends: a}}", "nested too deeply"),
         ("a.ini", "[a]\n--model = a", "line 2"),
@@ -308,7 +309,7 @@ MACROS = "macros:\n  m0: xx\n" + "".join(f"  m{n + 1}: ${{m{n}}}${{m{n}}}\n" for
         ("a.service", "[Service]\nEnvironmentFile=/etc/llm\nExecStart=llama-server", "/etc/llm"),
         ("a.sh", "llama-server --models-preset gone.ini", r"gone\.ini"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_refusals(name, text, words):
     with pytest.raises(InputError, match=words):

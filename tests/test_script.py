@@ -28,6 +28,7 @@ from tests.planning import rig_of
         ': "${C:=$((4 * 1024))}"; llama-server -c $C -ot "${OT:-blk\\.(1|2)\\.=CPU}"',
         'OT=; for i in $(seq 0 2); do OT+="blk.$i=CPU,"; done; llama-server -ot ${OT%,}',
         "IFS=$'\\n\\t'; A='a b'; llama-server -a $A",
+        "N=3; (( ${V:-0} )) && N=4; if (( N > 2 )); then X=1; else X=2; fi; llama-server -c $X -np $N",
         "if true; then llama-server -m a#b & fi; wait",
         'N=2\nif [ "$N" -gt 1 ]; then TS="-ts 1,1"; else TS=; fi\nllama-server $TS -np $N',
         'M=/m/qwen.gguf\nllama-server -m $M -a "$(basename $M)" --tags ${M%.gguf} ${M/qwen/x}',
@@ -147,6 +148,7 @@ def test_a_broken_line_is_reported_and_read_as_it_was_meant(text, code):
         ("source ./env\nllama-server -c 1", r"\./env"),
         ("if nvidia-smi; then N=99; else N=0; fi\nllama-server -ngl $N", "`nvidia-smi` on line 1"),
         ("read -p 'Context? ' C\nllama-server -c $C", r"\$C"),
+        ("llama-server -m <your-model>.gguf -c 512", "your-model is the value of -m"),
         ("ssh box llama-server -m a", "through ssh"),
     ],
 )
@@ -162,12 +164,19 @@ def test_an_unknown_value_that_takes_no_memory_stops_nothing():
     assert [finding.code for finding in found.findings] == ["unknown-value"] * 2
 
 
+def test_a_condition_that_changes_no_memory_stops_nothing():
+    assert command("if [ $(uname) = Linux ]; then T=8; else T=$(sysctl -n x); fi\nllama-server -c 1 -t $T").context == 1
+
+
 @pytest.mark.parametrize(
     ("text", "together"),
     [
         ("llama-server -m a\nllama-server -m b", ["a", "b"]),
         ("llama-server -m a &\nsleep 9\nllama-server -m b", ["a b"]),
         ("llama-server -m a &\npkill llama-server\nllama-server -m b", ["a", "b"]),
+        ("llama-server -m a\nllama-cli -m b", ["a"]),
+        ("@echo off\n:again\nllama-server -m a\nif errorlevel 1 goto again", ["a"]),
+        ("@echo off\nchoice\nif errorlevel 2 goto y\n:x\nllama-server -m a\nexit\n:y\nllama-server -m b", ["x", "y"]),
         ("for m in a b; do llama-server -m $m & done; wait", ["a b"]),
         ("case $1 in\nx) llama-server -m a;;\ny) llama-server -m b;;\n*) exit 1;;\nesac", ["x", "y"]),
     ],
@@ -224,6 +233,8 @@ def test_a_decimal_comma_is_named():
         "[CmdletBinding()]\nparam(\n  [Parameter()]\n  [int]$C = 512\n)\nllama-server -m 'E:\\a b.gguf' -c $C",
         "$d = 'E:'\nStart-Process llama-server.exe -ArgumentList '-m', \"`\"$d\\a b.gguf`\"\", '-c 512' -Wait",
         "<# it's mine #>\n$a = '-m', (Join-Path 'E:' 'a b.gguf')\nif (-not $Big) { $a += '-c', 512 }\nllama-server $a",
+        "C:\\llm\\llama-server.exe -m ('{0}\\a b.gguf' -f 'E:') -c ($env:C ?? 512) 2>&1 | Tee-Object log",
+        "$a = [Collections.Generic.List[string]]::new()\n$a.Add('-m')\nllama-server @a 'E:\\a b.gguf' -c 512",
         "$ErrorActionPreference = 'Stop'\nllama-server --% -m \"E:\\a b.gguf\" -c 512",
     ],
 )

@@ -14,11 +14,12 @@ from fit.findings import Finding
 from fit.llamacpp.engine import IK_LLAMA, Engine
 from fit.llamacpp.ik_llama import as_mainline, is_for_ik
 from fit.llamacpp.options import Given, from_arguments, from_variables, is_secret, known_options
-from fit.llamacpp.passthrough import NOT_COUNTED
-from fit.llamacpp.read_args import Command, read_given
+from fit.llamacpp.read_args import Command, memory_options, read_given
 from fit.llamacpp.typography import refuse_typography
+from gguf_tools.errors import InputError
 
 _SOURCES = ("--model", "--model-url", "--hf-repo", "--hf-file")
+_THREADS = ("--threads", "--threads-batch")
 _ALL_CPUS = re.compile(r"\$\((nproc( --all)?|getconf _NPROCESSORS_ONLN)\)|`nproc`|(%|\$env:)NUMBER_OF_PROCESSORS%?")
 _MAINLINES_SPELLING = (Code.UNKNOWN_FLAG, Code.REMOVED_FLAG, Code.OLD_SPELLING)
 
@@ -47,12 +48,14 @@ def command_of(process: Process, engine: Engine, *, has_stand_in: bool = False) 
     refuse_typography(given)
     _refuse_unknown_flags(given)
     open_ended = [use for use in given if any(map(is_unknown, use.values))]
-    decisive = read_given([use for use in given if use not in open_ended], process.variables, engine).consulted
     for use in open_ended:
-        is_replaced = has_stand_in and use.name in _SOURCES
-        if use.name in (*decisive, *NOT_COUNTED, "--override-kv") and not is_replaced:
+        if use.name in _SOURCES and not has_stand_in:
+            piece = first_unknown(use.value)
+            raise InputError(f"{piece} is the value of {use.spelling}, and is not known. Name the model with --model.")
+        if use.name in memory_options() and use.name not in _SOURCES:
             raise cannot_know("".join(use.values), f"is the value of {use.spelling}")
-    written = [replace(use, values=tuple(map(as_written, use.values))) for use in given]
+    known = [use for use in given if not (use.name in _THREADS and is_unknown(use.value))]
+    written = [replace(use, values=tuple(map(as_written, use.values))) for use in known]
     command = read_given(written, process.variables, engine)
     findings += [finding for finding in command.findings if _applies(finding, process, engine)]
     return replace(command, findings=(*findings, *_unknown_values(open_ended)))
@@ -60,8 +63,7 @@ def command_of(process: Process, engine: Engine, *, has_stand_in: bool = False) 
 
 def _with_threads(given: Given) -> Given:
     """`-t $(nproc)` is every logical CPU, as -1 is."""
-    is_threads = given.name in ("--threads", "--threads-batch")
-    if is_threads and _ALL_CPUS.fullmatch(as_written(given.value)):
+    if given.name in _THREADS and _ALL_CPUS.fullmatch(as_written(given.value)):
         return replace(given, values=("-1",))
     return given
 
@@ -83,6 +85,8 @@ def _refuse_unknown_variables(process: Process) -> None:
 def _applies(finding: Finding, process: Process, engine: Engine) -> bool:
     if finding.code == Code.OPEN_PORT_NO_KEY and process.container:
         return process.container.published
+    if finding.code == Code.UNKNOWN_FLAG and "llama-cli" in process.program:  # it has flags of its own
+        return False
     return not (is_written_for_fork(engine) and finding.code in _MAINLINES_SPELLING)
 
 

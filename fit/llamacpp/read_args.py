@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from fit.codes import Code
 from fit.findings import Finding, warning
@@ -10,7 +11,7 @@ from fit.launch import Settings
 from fit.llamacpp.engine import Engine
 from fit.llamacpp.options import Given, from_arguments, from_variables
 from fit.llamacpp.override_kv import Keys, overridden_keys
-from fit.llamacpp.passthrough import passed_on, spelling_findings
+from fit.llamacpp.passthrough import NOT_COUNTED, passed_on, spelling_findings
 from fit.llamacpp.patterns import portable_pattern
 from fit.llamacpp.read_settings import read_settings, spec_types
 from fit.llamacpp.values import INT32, Values, csv_row, decimal, refusal
@@ -60,7 +61,6 @@ class Command:
     keys: Keys  # of the model, as `--override-kv` replaces them
     extra_args: tuple[str, ...]
     findings: tuple[Finding, ...]
-    consulted: frozenset[str]  # the options that all the above depends on, whether it gives them or not
     given: tuple[Given, ...] = field(repr=False)  # its variables' options, then its flags, secrets and all
 
     def gives(self, *names: str) -> bool:
@@ -78,7 +78,10 @@ def read_command(
 
 def read_given(given: Sequence[Given], variables: Mapping[str, str], engine: Engine) -> Command:
     """Read options that are already split. `variables` are for the settings that have no flag."""
-    values = Values(given)
+    return _command(Values(given), variables, engine)
+
+
+def _command(values: Values, variables: Mapping[str, str], engine: Engine) -> Command:
     draft = _source(values, "--spec-draft-hf", None, "--spec-draft-model")
     settings = read_settings(values, variables, has_draft_model=bool(draft))
     other_spec_types = _other_spec_types(values, settings)
@@ -107,10 +110,18 @@ def read_given(given: Sequence[Given], variables: Mapping[str, str], engine: Eng
         loras=_loras(values),
         keys=overridden_keys([use for use in values.unread() if use.name == "--override-kv"]),
         extra_args=(*other_spec_types, *passed_on(values.unread(), engine)),
-        findings=tuple(dict.fromkeys((*spelling_findings(given, engine), *values.findings))),
-        given=tuple(given),
-        consulted=values.consulted,
+        findings=tuple(dict.fromkeys((*spelling_findings(values.given, engine), *values.findings))),
+        given=tuple(values.given),
     )
+
+
+@cache
+def memory_options() -> frozenset[str]:
+    """Return the options that can change what a launch takes, or where."""
+    values = Values(from_arguments(["--spec-type", "draft-mtp"]))  # with drafting, its options are read too
+    _command(values, {}, Engine())
+    read = values.consulted - {"--threads", "--threads-batch"}
+    return read | {*NOT_COUNTED, "--override-kv", "--kv-unified-per-slot"}
 
 
 def _context(values: Values, settings: Settings) -> int | None:

@@ -37,7 +37,7 @@ class Values:
     """The options of one command. Each that is asked for is marked as read; the rest have no bearing on memory."""
 
     def __init__(self, given: Sequence[Given]) -> None:
-        self._given = given
+        self.given = given
         self._read: set[str] = set()
         self.findings: list[Finding] = []
 
@@ -47,13 +47,13 @@ class Values:
 
     def every(self, *names: str) -> list[Given]:
         self._read.update(names)
-        return [given for given in self._given if given.option and given.name in names]
+        return [given for given in self.given if given.option and given.name in names]
 
     def last(self, *names: str) -> Given | None:
         return next(reversed(self.every(*names)), None)
 
     def unread(self) -> list[Given]:
-        return [given for given in self._given if not given.option or given.name not in self._read]
+        return [given for given in self.given if not given.option or given.name not in self._read]
 
     def text(self, name: str) -> str | None:
         given = self.last(name)

@@ -49,6 +49,15 @@ _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
 }
 
 
+_SIGNS = {"==": "eq", "!=": "ne", "<=": "le", ">=": "ge", "<": "lt", ">": "gt"}
+
+
+def holds(formula: str, value_of: Callable[[str], str]) -> bool | None:
+    """Return the outcome of `(( formula ))` with at most one comparison, or None if that is not known."""
+    left, sign, right = [*re.split(r"([=!<>]=|(?<![<>])[<>](?![<>]))", formula, maxsplit=1), "!=", "0"][:3]
+    return compared(calculated(left, value_of) or "", _SIGNS[sign], calculated(right, value_of) or "")
+
+
 def compared(left: str, test: str, right: str) -> bool | None:
     """Return the outcome of a test such as `lt` on two whole numbers, or None if it is no such thing."""
     if test not in _COMPARISONS or not all(re.fullmatch(r"-?[0-9]{1,18}", side) for side in (left, right)):

@@ -27,6 +27,7 @@ _IF = re.compile(
 _TESTS = {"equ": "eq", "neq": "ne", "lss": "lt", "leq": "le", "gtr": "gt", "geq": "ge"}
 _FOR = re.compile(r"for\s[^\n%]*%(\w)\s+in\s*\([^)]*\)\s*do\s+", re.IGNORECASE)
 _ELSE = re.compile(r"[ \t]*else\b[ \t]*", re.IGNORECASE)
+_ELSE_WORDS = ("else ", "else\t", "else(")
 _REDIRECTION = re.compile(rf"(?:(?<=\s)[0-9])?(?:>>?|<)(?:&[0-9]|\s*{_OPERAND})")
 _START_OPTION = re.compile(rf"\s*/(?:d\s*({_OPERAND})|(?:node|affinity)\s+\w+|(\w+))", re.IGNORECASE)
 _SHELL_OPTIONS = re.compile(r'"?cmd(?:\.exe)?"?(?:\s+/[\w:]+)*?\s+/[ck]\s*(.*)', re.IGNORECASE)
@@ -76,6 +77,8 @@ class _Batch:
         at = self._place_of(label) if label else 0
         while at < len(self._lines):
             self._line = at + 1
+            if self._reading.answers and (name := re.match(r"\s*:(\w+)", self._lines[at])):
+                self._parent = replace(self._parent, name=name[1])  # a menu's choices are known by their labels
             statement, at = self._statement_at(at)
             try:
                 self._commands(statement, 0, runs=True, in_block=False)
@@ -90,7 +93,7 @@ class _Batch:
         self._reading.step(len(self._lines) // 100)
         for place, line in enumerate(self._lines):
             if line.lower().split()[:1] == [f":{label.lower()}"]:
-                return place + 1
+                return place
         return len(self._lines)
 
     def _statement_at(self, at: int) -> tuple[str, int]:
@@ -157,7 +160,7 @@ class _Batch:
     def _commands(self, text: str, at: int, *, runs: bool, in_block: bool) -> int:
         """Follow commands up to the end of the line, or the bracket that closes a block. Return where they end."""
         while at < len(text):
-            if text[at] == "\n" or (text[at] == ")" and in_block) or _ELSE.match(text, at):
+            if text[at] == "\n" or (text[at] == ")" and in_block) or text[at : at + 5].lower() in _ELSE_WORDS:
                 break
             if text.startswith("||", at):
                 failed = runs and self._reading.decide(None, f"the command before || on line {self._line} failing")

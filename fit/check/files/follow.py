@@ -11,7 +11,7 @@ from fit.check.files.formats import read_file
 from fit.check.files.llama_swap import read_llama_swap
 from fit.check.files.powershell import read_powershell
 from fit.check.files.process import Process, Started, base_name, joined
-from fit.check.files.reading import MOST_MODELS, Reading, cannot_know
+from fit.check.files.reading import MOST_ARGUMENTS, MOST_MODELS, Reading, cannot_know
 from fit.check.files.router import is_router, read_router
 from fit.check.files.shell import read_shell
 from fit.check.files.together import Sets, all_of, require_few
@@ -39,6 +39,8 @@ def servers_of(started: Started, reading: Reading) -> Started:
     lingering = []
     for process in started.processes:
         inner = _behind(process, reading)
+        if started.together is None and _is_restart(inner, servers):
+            inner = _NOTHING
         choices.append([tuple(len(servers) + place for place in members) for members in inner.together or ()])
         lingering.append(any(server.background for server in inner.processes))
         servers += inner.processes
@@ -51,6 +53,13 @@ def servers_of(started: Started, reading: Reading) -> Started:
         require_few(len(together))
     findings += _uncounted(started, choices)
     return Started(tuple(servers), tuple(filter(None, dict.fromkeys(together))), tuple(findings))
+
+
+def _is_restart(inner: Started, earlier: Sequence[Process]) -> bool:
+    """Return whether it only runs again what the script has just run in the foreground."""
+    if len(inner.processes) != 1 or not earlier or earlier[-1].background:
+        return False
+    return replace(inner.processes[0], name="") == replace(earlier[-1], name="")
 
 
 def _in_order(processes: Sequence[Process], lingering: Sequence[bool]) -> Iterator[tuple[int, ...]]:
@@ -84,6 +93,8 @@ def _behind(process: Process, reading: Reading) -> Started:
     with reading.nested():
         if not process.words:
             return _NOTHING
+        if len(process.words) > MOST_ARGUMENTS:
+            raise InputError(f"a command in it has over {MOST_ARGUMENTS} arguments.")
         if is_wrapper(process):
             return _behind(unwrapped(process), reading)
         if "llama" in process.words[0]:

@@ -62,6 +62,8 @@ def read_file(source: str, parent: Process, reading: Reading) -> Started:
     """Return the processes of the file at `parent.words[0]`. Its suffix tells its kind, and else its text does."""
     suffix = base_name(parent.words[0]).rpartition(".")[2].lower()
     reader = _BY_SUFFIX.get(suffix)
+    if "\n" not in source:
+        source = source.replace("\r", "\n")
     if blocks := code_blocks(source):
         source, reader = _launch_among(blocks, reader)
     reader = reader or _by_signs(source)

@@ -1,5 +1,6 @@
 """The llama-servers that a launch file or a command line starts."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from fit.check.files.wrappers import FOR_THE_SERVER, with_assignments
 from fit.codes import Code
 from fit.findings import Finding
 from fit.llamacpp.options import from_arguments
+from fit.llamacpp.read_args import memory_options
 from gguf_tools.errors import InputError
 
 Way = tuple[dict[str, bool], Started]  # the answers to a script's conditions, and the servers that follow from them
@@ -30,6 +32,8 @@ def read_launch_file(
     """Return what the file at this absolute path starts under these variables. Nothing is run."""
     if RESERVED.search(text):
         raise InputError("it is not a text file.")
+    if not text.strip():
+        raise InputError("it is empty.")
     parent = Process((path,), variables, folder_of(path))
     reading = Reading(files, entry)
     return _launches(lambda: read_file(text, parent, reading), reading)
@@ -48,7 +52,7 @@ def _launches(read: Callable[[], Started], reading: Reading) -> Launches:
     if not any(started.processes for _, started in ways):
         reading.needs_arguments = True
         ways = list(reading.every_way(lambda: servers_of(read(), reading)))
-    launching = [(answers, started) for answers, started in ways if started.processes]
+    launching = [(answers, _without_tools(started)) for answers, started in ways if started.processes]
     if not launching:
         unread = [finding.message for _, started in ways for finding in started.findings][:1]
         advice = "Give the arguments after `rigfit check --`."
@@ -56,6 +60,17 @@ def _launches(read: Callable[[], Started], reading: Reading) -> Launches:
     launches = _agreed(launching)
     launches = replace(launches, servers=_named(launches.servers))
     return launches if reading.entry is None else _only(launches, reading.entry)
+
+
+def _without_tools(started: Started) -> Started:
+    """Return the servers alone, if llama-cli or llama-bench only runs before or after them, as on a model card."""
+    tools = {place for place, process in enumerate(started.processes) if re.search("-(cli|bench)", process.program)}
+    sets = [members for members in started.together or () if not set(members) <= tools]
+    kept = sorted({place for members in sets for place in members})
+    if not kept:
+        return started
+    together = tuple(tuple(map(kept.index, members)) for members in sets)
+    return Started(tuple(started.processes[place] for place in kept), together, started.findings)
 
 
 def _agreed(ways: Sequence[Way]) -> Launches:
@@ -86,7 +101,9 @@ def _effect(started: Started) -> list[object]:
     for server in started.processes:
         variables = {name: value for name, value in server.variables.items() if name.startswith(FOR_THE_SERVER)}
         backend = server.container and server.container.backend
-        effect += [server.arguments, variables, server.cards, server.numa, server.ram_limit, backend]
+        given = from_arguments(server.arguments)
+        flags = [use.words for use in given if use.option is None or use.name in memory_options()]
+        effect += [flags, variables, server.cards, server.numa, server.ram_limit, backend]
     return effect
 
 

@@ -3,11 +3,16 @@
 import re
 import textwrap
 
+from fit.check.files.unknown import unknown
+
 _FENCE = re.compile(r"[ \t]*(?:```+|~~~+)[ \t]*([\w+-]*)[^`]*")
 _OTHER_LANGUAGES = ("python", "py", "json", "js", "javascript", "cpp", "c", "log", "diff", "jinja")
-_PROMPT = re.compile(r"[ \t]*(?:\(\S+\) )?(?:[$%\u276f] |\[?[\w.-]+@[\w.-]+[: ][^$#%]*[$#%] |(?:PS )?[A-Z]:\\[^>]*>)")
+_PROMPT = re.compile(
+    r"[ \t]*(?:\(\S+\) )?(?:[$%\u276f] |\[?[\w.-]+@[\w.-]+[: ][^$#%]*[$#%] |(?:PS )?[A-Z]:\\(?:(?! -|\.exe)[^>])*>)"
+)
 _SECOND_PROMPT = re.compile(r"^(?:>>?|More\?) ")
 _SENTENCE = re.compile(r"(?:[A-Z][a-z]*(?:['\u2019][a-z]+)?[,:!.]?)(?: [A-Za-z0-9`(].*)?")
+_PLACEHOLDER = re.compile(r"(?<![<\w])<([A-Za-z][\w./-]*(?: [A-Za-z]+){0,4})>")  # as in -m <your-model>
 _INLINE_CODE = re.compile(r"`+([^`]*llama[- ]serve[^`]* -[^`]*)`")
 
 
@@ -48,6 +53,6 @@ def commands_in(text: str, *, has_prose: bool) -> str:
             line = ""
         elif has_prose and (line.startswith("`") or _SENTENCE.fullmatch(line.rstrip())):
             line = code[1] if (code := _INLINE_CODE.search(line)) else ""
-        kept.append(line)
+        kept.append(_PLACEHOLDER.sub(lambda found: unknown(found[1]), line) if has_prose else line)
         continued = line.rstrip().endswith(("\\", "`", "^"))
     return "\n".join(kept)

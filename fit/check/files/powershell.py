@@ -14,6 +14,7 @@ from fit.codes import Code
 from fit.findings import error
 
 _SWITCHES = ("wait", "nonewwindow", "passthru", "parent", "leaf", "resolve", "force", "usenewenvironment")
+_EMPTY_LIST = re.compile(r"(?i)\[[\w.]*List(\[\w+\])?\]::new\(\)|New-Object [\w.]*List(\[\w+\])?")
 _LOOPS = ("while", "for", "do", "foreach")
 
 
@@ -86,6 +87,8 @@ class _Script:
             if first.kind == "variable" and len(tokens) == 3 and tokens[1].text.lower() in (".add", ".addrange"):
                 name = name_of(first.text)
                 self._variables[name] = self._values.added(self._variables.get(name, []), self._values.of(tokens[2:]))
+                return []
+            if _EMPTY_LIST.fullmatch(source_of(tokens[:4])):
                 return []
             if first.source in ("&", "."):
                 return self._command(tokens[1:])

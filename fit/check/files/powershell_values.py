@@ -59,6 +59,8 @@ class Values:
         with self._reading.nested():
             if not tokens:
                 return []
+            if "??" in signs:
+                return next(filter(None, map(self._if_set, split_at(tokens, "??"))), [])
             if "-or" in signs or "-and" in signs:
                 return self._logical(tokens, "-or" if "-or" in signs else "-and")
             for test in _COMPARISONS:
@@ -67,16 +69,21 @@ class Values:
             if signs.count("-join") == 1:
                 items, separator = map(self.of, split_at(tokens, "-join"))
                 return self._reading.charged(text_of(separator)[:100].join(items_of(items)))
-            if "+" in signs:
-                return self._sum(tokens)
-            if {"*", "/", "-"} & set(signs):
-                return self._product(tokens)
-            if "," in signs:
-                return [item for part in split_at(tokens, ",") for item in items_of(self.of(part))]
-            if signs[0] in ("-not", "!"):
-                truth = truth_of(self.of(tokens[1:]))
-                return unknown(source_of(tokens)) if truth is None else str(not truth)
-            return self._operand(tokens)
+            if signs.count("-f") == 1:
+                return self._formatted(tokens)
+            return self._arithmetic(tokens, signs)
+
+    def _arithmetic(self, tokens: list[Token], signs: list[str]) -> Value:
+        if "+" in signs:
+            return self._sum(tokens)
+        if {"*", "/", "-"} & set(signs):
+            return self._product(tokens)
+        if "," in signs:
+            return [item for part in split_at(tokens, ",") for item in items_of(self.of(part))]
+        if signs[0] in ("-not", "!"):
+            truth = truth_of(self.of(tokens[1:]))
+            return unknown(source_of(tokens)) if truth is None else str(not truth)
+        return self._operand(tokens)
 
     def added(self, left: Value, right: Value) -> Value:
         self._reading.charged(text_of(left) + text_of(right))
@@ -126,6 +133,19 @@ class Values:
         pieces = [_unescaped(token.text) if token.kind == "word" else text_of(self._token(token)) for token in word]
         return self._reading.charged("".join(pieces))
 
+    def _if_set(self, tokens: list[Token]) -> Value:
+        is_unset = len(tokens) == 1 and tokens[0].kind == "variable" and name_of(tokens[0].text) not in self.variables
+        return [] if is_unset else self.of(tokens)
+
+    def _formatted(self, tokens: list[Token]) -> Value:
+        template, values = map(self.of, split_at(tokens, "-f"))
+        items = {str(place): item for place, item in enumerate(items_of(values))}
+
+        def item(place: re.Match[str]) -> str:
+            return self._reading.charged(items.get(place[1], unknown(source_of(tokens))))
+
+        return re.sub(r"\{([^{}]*)\}", item, text_of(template))
+
     def _logical(self, tokens: list[Token], operator: str) -> Value:
         truths = {truth_of(self.of(part)) for part in split_at(tokens, operator)}
         deciding = operator == "-or"
@@ -158,6 +178,8 @@ class Values:
         for member in members.split(".")[1:]:
             if isinstance(value, dict):
                 value = value.get(member, [])
+            elif member == "count" and not is_unknown(text_of(value)):
+                value = str(len(items_of(value)))
             elif member not in ("path", "fullname", "ispresent", "tostring()"):
                 return unknown(source_of(tokens))
         return value

@@ -13,6 +13,8 @@ MOST_DEPTH = 40  # of blocks, brackets, functions, macros and files within each 
 MOST_STEPS = 100_000  # commands followed and YAML nodes visited, an alias counting as all that it stands for
 MOST_CHARACTERS = 4_000_000  # of all expansions together, since a few lines can double a value many times
 MOST_WAYS = 256  # through a script's conditions
+MOST_ARGUMENTS = 10_000  # of one command
+MOST_COMMAND_CHARACTERS = 100_000
 MOST_MODELS = 64
 MOST_SETS = 100_000  # of models that can be loaded together
 

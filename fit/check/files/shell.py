@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 from tree_sitter import Node
 
+from fit.check.files.arithmetic import holds
 from fit.check.files.process import Process, Started, joined
 from fit.check.files.reading import Reading, cannot_know
 from fit.check.files.shell_syntax import descendants, line_of, parsed, text_of, words_after_redirections, words_of
@@ -131,7 +132,8 @@ class _Shell:
                     return self._sequence(node.children)
                 return None
             if text_of(node).startswith("(("):
-                return self._forget(re.findall(r"(\w+) *(?:[-+*/]?=(?!=)|\+\+|--)", text_of(node)[:200]), node)
+                self._forget(re.findall(r"(\w+) *(?:[-+*/]?=(?!=)|\+\+|--)", text_of(node)[:200]), node)
+                return holds(self._words.formula(text_of(node)[2:-2]), self._words.get)
             return self._sequence(node.children)
 
     @contextmanager

@@ -49,6 +49,11 @@ class Words:
         """Return what a word gives where it is not split, as in an assignment."""
         return self._word(word, splits=False).replace(_BREAK, " ").replace(_QUOTED, "")
 
+    def formula(self, text: str) -> str:
+        """Return arithmetic with bare names for `$NAME`, and with the value of each `${NAME:-1}`."""
+        text = re.sub(r"\$\{(\w+):-([0-9]+)\}", lambda found: self.get(found[1]) or found[2], text[:1000])
+        return re.sub(r"\$\{?([A-Za-z_]\w*)\}?", r"\1", text)
+
     def _word(self, word: Sequence[Node], *, splits: bool) -> str:
         text = "".join(self._piece(node, splits) for node in word)
         if word and re.match(r"~(/|$)", text_of(word[0])):
@@ -89,8 +94,7 @@ class Words:
     def _expansion(self, node: Node, splits: bool) -> str:
         source = text_of(node).strip()
         if source.startswith("$((") and source.endswith("))"):
-            formula = re.sub(r"\$\{?([A-Za-z_]\w*)\}?", r"\1", source[3:-2])
-            return calculated(formula, self.get) or unknown(source)
+            return calculated(self.formula(source[3:-2]), self.get) or unknown(source)
         if node.has_error and (plain := _PLAIN_DEFAULT.fullmatch(source)) and not splits:
             return self.get(plain[1]) or _in_quotes(plain[2])
         if node.has_error:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from fit.check.files.process import Process, joined
-from fit.check.files.reading import cannot_know
+from fit.check.files.reading import MOST_COMMAND_CHARACTERS, cannot_know
 from fit.check.files.unknown import is_unknown
 from fit.codes import Code
 from fit.findings import warning
@@ -106,6 +106,8 @@ def options_by(words: Sequence[str], takes_value: Callable[[str], bool]) -> tupl
 
 def split_words(text: str, what: str) -> list[str]:
     """Return the words of a command that is split as a shell would, but with nothing expanded."""
+    if len(text) > MOST_COMMAND_CHARACTERS:
+        raise InputError(f"{what} has over {MOST_COMMAND_CHARACTERS} characters.")
     try:
         return shlex.split(text)
     except ValueError:

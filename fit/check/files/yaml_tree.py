@@ -1,5 +1,7 @@
 """YAML as plain lists, mappings and text, within the limits."""
 
+import re
+
 import yaml
 
 from fit.check.files.reading import Reading, too_deep
@@ -16,6 +18,7 @@ def read_yaml(text: str, reading: Reading) -> dict[str, Tree]:
     try:
         root = yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as problem:
+        _refuse_no_break_space(text)
         line = problem.problem_mark.line + 1 if problem.problem_mark else 1
         raise InputError(f"line {line} is not valid YAML: {problem.problem}.") from None
     except (yaml.YAMLError, ValueError, OverflowError):
@@ -23,6 +26,12 @@ def read_yaml(text: str, reading: Reading) -> dict[str, Tree]:
     except RecursionError:
         raise too_deep() from None
     return mapping(_tree(root, reading), "the file") if root else {}
+
+
+def _refuse_no_break_space(source: str) -> None:
+    if found := re.search("(^ *|[:-])\u00a0", source, re.MULTILINE):
+        line = source.count("\n", 0, found.end()) + 1
+        raise InputError(f"line {line} has a no-break space, which YAML takes for a letter. Type a plain space.")
 
 
 def _tree(node: yaml.Node, reading: Reading) -> Tree:
