@@ -45,6 +45,8 @@ class Code(StrEnum):
     EXPERTS_IN_RAM = "experts-in-ram", "Some experts are kept in RAM."
     FEED_FORWARD_IN_RAM = "feed-forward-in-ram", "Feed-forward weights are in RAM, so that attention stays on a GPU."
     LAYERS_IN_RAM = "layers-in-ram", "The first layers and their cache are in RAM."
+    SMALL_UBATCH = "small-ubatch", "The ubatch is under llama.cpp's usual size, to leave more room for weights."
+    SHORT_CONTEXT = "short-context", "The goal's usual context does not fit, so the plan has a shorter one."
     PIPELINE_OFF = "pipeline-off", "A rule that moves nothing turns off pipelining, whose buffers would not fit."
     DRAFTING = "drafting", "The launch drafts tokens, and its speed rests on this share of them being accepted."
     TENSOR_SPLIT = "tensor-split", "Each tensor is split over several cards, which read it at the same time."

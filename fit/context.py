@@ -9,7 +9,7 @@ from fit.memory.lazy_tables import lazy_bytes
 from fit.memory.weights import loaded_tensors
 from fit.plan import Plan
 from fit.search.feedback import Feedback
-from fit.search.solver import can_fit, solve
+from fit.search.solver import any_fit, solve
 from fit.speed.workload import default_context
 
 _LEAST_DEFAULT = 4096
@@ -51,7 +51,7 @@ def _at_default(job: Job, context: int, feedback: Feedback) -> Plan:
     plan = solve(job, context, feedback)
     while not plan.fits and context > _LEAST_DEFAULT:
         context = max(_LEAST_DEFAULT, context // 2)
-        if context == _LEAST_DEFAULT or can_fit(job, context, feedback):
+        if context == _LEAST_DEFAULT or any_fit(job, context, feedback):
             plan = solve(job, context, feedback)
     return plan
 
@@ -71,7 +71,7 @@ def _at_longest(job: Job, trained: int, feedback: Feedback) -> Plan:
     best: Plan | None = None
     limit = trained
     for _ in range(_MOST_CORRECTIONS):
-        context = longest_context(lambda tokens: can_fit(job, tokens, feedback), limit)
+        context = longest_context(lambda tokens: any_fit(job, tokens, feedback) is not None, limit)
         if best and context <= best.launch.settings.n_ctx_seq * (1 + _PRECISION):
             break
         plan = solve(job, context or min(CELL_STEP, trained), feedback)
@@ -79,6 +79,6 @@ def _at_longest(job: Job, trained: int, feedback: Feedback) -> Plan:
             best = plan
         else:
             limit = int(context * (1 - _PRECISION)) // CELL_STEP * CELL_STEP
-        if limit < CELL_STEP or context == limit or (plan.fits and feedback.counter is None):
+        if limit < CELL_STEP or context == limit or (plan.fits and not feedback.asks_engine):
             break
     return best or plan

@@ -9,6 +9,7 @@ from fit.findings import Finding, error, warning
 from fit.hardware.numa import choose_numa
 from fit.hardware.rig import HOST, Backend
 from fit.hardware.rpc import remote_findings
+from fit.launch import USUAL_UBATCH
 from fit.levers.findings import drafting_finding, lever_reasons
 from fit.llamacpp.draft import SpecType, drafts_mtp, spec_type_for
 from fit.memory.allowance import own_allowance
@@ -20,7 +21,8 @@ from fit.memory.kv_cache import checkpoint_bytes
 from fit.memory.lazy_tables import lazy_tables
 from fit.memory.roles import roles_by_device
 from fit.plan import Plan
-from fit.units import show_size
+from fit.speed.workload import default_context
+from fit.units import show_shortfall, show_size
 from gguf_tools.model import Role
 
 _VOCABULARY_TOLERANCE = 128  # SPEC_VOCAB_MAX_SIZE_DIFFERENCE, in common/speculative.cpp
@@ -50,8 +52,9 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
     job, settings = plan.job, plan.launch.settings
     for use in plan.devices:
         if use.shortfall_bytes:
-            sizes = f"it needs {show_size(use.needed_bytes)} and has {show_size(use.free_bytes)}"
-            yield error(Code.DOES_NOT_FIT, f"{use.name} is short by {show_size(use.shortfall_bytes)}: {sizes}.")
+            needed, free, short = show_shortfall(use.needed_bytes, use.free_bytes)
+            where = "RAM" if use.name == HOST else f"{use.name} ({use.description})"
+            yield error(Code.DOES_NOT_FIT, f"{where} is short by {short}: it needs {needed} and has {free}.")
     if paged := plan.devices[-1].paged_bytes:
         message = f"{show_size(paged)} of weights are paged from disk, taken to read {job.rig.host.disk_gbs:g} GB/s."
         yield warning(Code.DISK_PAGING, f"{message} {plan.speed.bottleneck}.", "More RAM or a smaller quant ends that.")
@@ -173,6 +176,13 @@ def _weight_reasons(plan: Plan) -> Iterator[Finding]:
 
 def _setting_reasons(plan: Plan) -> Iterator[Finding]:
     job, settings = plan.job, plan.launch.settings
+    if settings.ubatch < USUAL_UBATCH and not (job.request.ubatch or settings.embeddings):
+        message = f"The ubatch is only {settings.ubatch}. That leaves more room for weights, and slows long prompts."
+        yield Finding(Code.SMALL_UBATCH, message, "--goal agent or --ubatch 512 favours long prompts.")
+    asked = job.request.context or min(default_context(job.request.goal), job.model.context_length)
+    if isinstance(asked, int) and plan.context < asked:
+        message = f"The context is {plan.context} tokens, since the usual {asked} for this goal do not fit."
+        yield warning(Code.SHORT_CONTEXT, message, f"--ctx {asked} shows what would make them fit.")
     if settings.flash_attention is False:
         yield Finding(Code.NO_FLASH_ATTENTION, "Flash attention is off: the GPU has no kernel for this model's heads.")
     first = job.rig.prefill_gpu(plan.launch.placement.devices)

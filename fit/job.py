@@ -1,6 +1,7 @@
 """All that the planner is given."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from fit.hardware.rig import Rig
 from fit.launch import Settings
@@ -21,6 +22,10 @@ class Job:
     adapters: tuple[Model, ...] = ()
     sidecar: Model | None = None  # a drafter that lies beside the model, and that nobody asked for
     measured: TextRates = field(default_factory=TextRates)
+
+    def asking(self, **changes: Any) -> "Job":
+        """Return the job with these fields of its request changed."""
+        return replace(self, request=replace(self.request, **changes))
 
     def with_sidecar(self) -> "Job":
         """Return the job as if `--draft` had named its sidecar, so that a preset keeps that file."""

@@ -8,6 +8,7 @@ from fit.placement import Placement
 from fit.units import round_up
 
 CELL_STEP = 256  # llama-context.cpp pads every context to this
+USUAL_UBATCH = 512  # llama-server's default
 
 
 @dataclass(frozen=True)

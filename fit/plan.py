@@ -13,7 +13,9 @@ from fit.llamacpp.settings import variables_for
 from fit.llamacpp.write_args import server_argv
 from fit.memory.breakdown import DeviceMemory
 from fit.plan_json import FORMAT, device_json, model_json, rules_json, speed_json
-from fit.speed.prediction import Speed
+from fit.speed.prediction import Speed, predict
+
+_LONG_CONTEXT = 16384
 
 Way = Literal["cpu", "stream", "cache"]
 CountedBy = Literal["llama-server", "llama-cpp-python"]
@@ -34,6 +36,30 @@ class ExpertWay:
         return way | speed_json(self.speed)
 
 
+@dataclass(frozen=True)
+class Advice:
+    """A change to the request that makes a plan much faster."""
+
+    options: tuple[str, ...]  # of `rigfit plan`
+    cost: str  # in quality or context
+    speed: Speed
+
+    def to_dict(self) -> dict[str, object]:
+        return {"options": list(self.options), "cost": self.cost, "speed": speed_json(self.speed)}
+
+
+@dataclass(frozen=True)
+class FullContext:
+    """What a long context is like when it is used up. Both figures are modelled."""
+
+    depth: int
+    decode_tps: float
+    prefill_seconds: float  # to read a prompt of that length
+
+    def to_dict(self) -> dict[str, object]:
+        return {"depth": self.depth, "decode_tps": self.decode_tps, "prefill_seconds": self.prefill_seconds}
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     job: Job
@@ -45,6 +71,7 @@ class Plan:
     conversations_in_ram: int = 0  # full-length conversations that the RAM tier holds
     expert_ways: tuple[ExpertWay, ...] = ()
     counted_by: CountedBy | None = None  # None: the figures are an estimate
+    advice: tuple[Advice, ...] = ()
 
     def __repr__(self) -> str:
         devices = ", ".join(device.name for device in self.devices)
@@ -52,6 +79,21 @@ class Plan:
             f"<Plan for {self.job.model.name[:60]!r} on {devices}: fits={self.fits}, verified={self.verified}, "
             f"context={self.launch.settings.n_ctx_seq}, decode_tps={self.speed.decode_tps:.3g}>"
         )
+
+    @property
+    def context(self) -> int:
+        """The value of `--ctx` that gives this launch's context."""
+        return self.launch.settings.context // self.launch.settings.n_parallel
+
+    @property
+    def full_context(self) -> FullContext | None:
+        """None if the context is short, or if `speed` is for its end already."""
+        depth, paged = self.launch.settings.n_ctx_seq, self.devices[-1].paged_bytes
+        if depth < _LONG_CONTEXT or depth <= self.speed.depth or self.launch.settings.embeddings:
+            return None
+        at_end = predict(self.job, self.launch, depth, paged_bytes=paged)
+        on_average = predict(self.job, self.launch, depth // 2, prompt=depth, paged_bytes=paged)
+        return FullContext(depth, at_end.decode_tps, depth / on_average.prefill_tps)
 
     @property
     def shortfall_bytes(self) -> int:
@@ -89,6 +131,7 @@ class Plan:
     def to_dict(self) -> dict[str, object]:
         """Return what `rigfit plan --json` prints."""
         placement, settings = self.launch.placement, self.launch.settings
+        full_context = self.full_context
         block_devices = placement.layer_devices[:-1]
         return {
             "format": FORMAT,
@@ -106,6 +149,8 @@ class Plan:
             "devices": [device_json(device, block_devices.count(device.name)) for device in self.devices],
             "rules": rules_json(self.job.model, placement),
             "speed": speed_json(self.speed),
+            "full_context": full_context and full_context.to_dict(),
+            "advice": [advice.to_dict() for advice in self.advice],
             "expert_ways": [way.to_dict() for way in self.expert_ways],
             "conversations_in_ram": self.conversations_in_ram,
             "findings": [finding.to_dict() for finding in self.findings],

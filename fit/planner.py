@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from fit.advice import advice_for
 from fit.context import plan_at_best_context
 from fit.costing import MemoryCounter
 from fit.explain import choice_findings, launch_findings, unverified_finding
@@ -13,20 +14,27 @@ from fit.search.feedback import Feedback
 from fit.validity import require_valid_request
 
 
-def make_plan(job: Job, counter: MemoryCounter | None, *, remedies: bool = True) -> Plan:
-    """Return the best plan. If the counter fails, the estimate takes its place."""
+def make_plan(job: Job, counter: MemoryCounter | None, *, remedies: bool = True, advice: bool = False) -> Plan:
+    """Return the best plan. One that fits gets `advice` on going faster, and one that does not gets `remedies`."""
+    plan, feedback = plan_and_feedback(job, counter)
+    if plan.fits and advice:
+        return replace(plan, advice=advice_for(job, plan, feedback))
+    if not plan.fits and remedies:
+        return replace(plan, findings=(*plan.findings, *remedies_for(plan, feedback)))
+    return plan
+
+
+def plan_and_feedback(job: Job, counter: MemoryCounter | None) -> tuple[Plan, Feedback]:
+    """Return the best plan, and what the engine's counts taught. If the counter fails, the estimate takes its place."""
     require_valid_request(job)
+    problem = None
+    feedback = Feedback(counter if job.request.verify else None)
     try:
-        return _make_plan(job, Feedback(counter if job.request.verify else None), None, remedies=remedies)
-    except NoCountError as problem:
-        return _make_plan(job, Feedback(None), problem, remedies=remedies)
-
-
-def _make_plan(job: Job, feedback: Feedback, problem: NoCountError | None, *, remedies: bool) -> Plan:
-    plan = plan_at_best_context(job, feedback)
-    findings = [*unverified_finding(plan, problem), *launch_findings(plan)]
-    if plan.fits:
-        findings += choice_findings(plan)
-    elif remedies:
-        findings += remedies_for(plan, feedback)
-    return replace(plan, findings=tuple(findings))
+        plan = plan_at_best_context(job, feedback)
+    except NoCountError as error:
+        problem = error
+        feedback = Feedback(None)
+        plan = plan_at_best_context(job, feedback)
+    reasons = choice_findings(plan) if plan.fits else ()
+    findings = (*unverified_finding(plan, problem), *launch_findings(plan), *reasons)
+    return replace(plan, findings=findings), feedback

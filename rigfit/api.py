@@ -72,7 +72,7 @@ def plan(
         rpc=_several(rpc),
         python=True,
     )
-    return plan_job(prepare_job(os.fspath(model), machine, request, Engine(python=True)))
+    return plan_job(prepare_job(os.fspath(model), machine, request, Engine(python=True)), advice=True)
 
 
 def load(

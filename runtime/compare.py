@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from fit.codes import Code
-from fit.compare import Compared, Comparison, compared
+from fit.compare import MIN_SPEEDS, Compared, Comparison, compared
 from fit.findings import warning
 from fit.hardware.rig import Rig
 from fit.job import Job
@@ -19,9 +19,17 @@ _MODELS_AT_ONCE = 3  # each fetches its shards in parallel too
 
 
 def compare_models(
-    sources: Sequence[str], rig: Rig, request: Request, engine: Engine, on_model: Callable[[str], None]
+    sources: Sequence[str],
+    rig: Rig,
+    request: Request,
+    engine: Engine,
+    min_speed: float | None,
+    on_model: Callable[[str], None],
 ) -> Comparison:
-    """A folder's or repository's model that cannot be planned is reported and left out. A named one is an error."""
+    """Return the sources' models side by side.
+
+    A folder's or repository's model that cannot be planned is reported and left out. A named one is an error.
+    """
     offered = {name: exact for source in sources for name, exact in list_models(source).items()}
     candidates: list[Compared] = []
     refusals: dict[str, InputError] = {}
@@ -41,14 +49,13 @@ def compare_models(
     if not candidates:
         raise next(iter(refusals.values()))
     left_out = [f"Left out{'' if name in str(error) else f' {name}'}: {error}" for name, error in refusals.items()]
-    return compared(candidates, [warning(Code.MODEL_LEFT_OUT, message) for message in left_out])
+    skipped = [warning(Code.MODEL_LEFT_OUT, message) for message in left_out]
+    return compared(candidates, skipped, MIN_SPEEDS[request.goal] if min_speed is None else min_speed)
 
 
 def _candidate(job: Job) -> Compared:
     plan = plan_job(job, remedies=False)
     is_longest = job.request.context == "max" or (job.request.context is None and not plan.fits)
-    longest = (
-        plan if is_longest else plan_job(replace(job, request=replace(job.request, context="max")), remedies=False)
-    )
-    contexts = [each.launch.settings.n_ctx_seq for each in (plan, longest) if each.fits]
-    return Compared(job.model.source, plan, max(contexts, default=None))
+    longest = plan if is_longest else plan_job(job.asking(context="max"), remedies=False)
+    fitting = [each for each in (plan, longest) if each.fits]
+    return Compared(job.model.source, plan, max(fitting, key=lambda each: each.context, default=None))

@@ -1,11 +1,12 @@
 """Planning against the real world: the files, the engine's dry run, and this machine's state."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from fit.codes import Code
 from fit.costing import MemoryCounter, assess
 from fit.findings import Finding
+from fit.hardware.description import Description
 from fit.hardware.rig import Rig
 from fit.job import Job
 from fit.launch import Launch
@@ -14,6 +15,7 @@ from fit.llamacpp.engine import Engine
 from fit.plan import Plan
 from fit.planner import make_plan
 from fit.request import Request
+from fit.upgrades import Upgrades, find_upgrades
 from gguf_tools.model import Model
 from runtime.engine.counter import ChosenCounter, counter_for, failed_counter
 from runtime.engine.findings import count_findings
@@ -57,9 +59,15 @@ def with_cores(rig: Rig, threads: int | None) -> Rig:
     return replace(rig, host=replace(rig.host, cores=threads), findings=(*rig.findings, note))
 
 
-def plan_job(job: Job, *, remedies: bool = True) -> Plan:
+def plan_job(job: Job, *, remedies: bool = True, advice: bool = False) -> Plan:
     """Return the best plan for the job, counted by the engine that will run it where that can be asked."""
-    return _counted(job, lambda job, counter: make_plan(job, counter, remedies=remedies))
+    return _counted(job, lambda job, counter: make_plan(job, counter, remedies=remedies, advice=advice))
+
+
+def upgrades_for(job: Job, cards: Sequence[Description]) -> Upgrades:
+    """Return what single changes to the rig would gain, with each of these cards as one more."""
+    with counter_for(job) as counter:
+        return find_upgrades(_for_counter(job, counter), counter, cards)
 
 
 def assess_launch(job: Job, launch: Launch, depth: int | None = None) -> Plan:

@@ -1,5 +1,6 @@
 """Whether a model can use flash attention and a cache type (llama-context.cpp, llama_init_from_model)."""
 
+from fit.launch import Settings
 from fit.llamacpp.limits import heads_supported
 from fit.memory.kv_cache import CACHE_TYPES
 from gguf_tools.model import Model
@@ -24,3 +25,10 @@ def cache_type_problem(model: Model, name: str, *, flash_attention: bool) -> str
     if any(layer.key_size % kind.block_elements or layer.value_size % kind.block_elements for layer in attending):
         return f"its blocks of {kind.block_elements} do not divide this model's heads"
     return None
+
+
+def may_quantize_cache(model: Model, settings: Settings) -> bool:
+    """Return whether a q8_0 cache would be smaller than the settings' own, and the engine takes one."""
+    if settings.cache_k not in ("f32", "f16", "bf16") or settings.embeddings:
+        return False
+    return not cache_type_problem(model, "q8_0", flash_attention=bool(settings.flash_attention))

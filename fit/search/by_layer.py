@@ -7,12 +7,12 @@ from functools import cached_property
 from fit.experts.cache import smallest_cache
 from fit.hardware.rig import HOST
 from fit.job import Job
-from fit.launch import Launch, Settings
+from fit.launch import USUAL_UBATCH, Launch, Settings
 from fit.levers.offload import with_offload_min_batch
 from fit.llamacpp.draft import drafts_mtp
 from fit.plan import Way
 from fit.search.builder import LayoutBuilder
-from fit.search.candidate import USUAL_UBATCH, Candidate, beats, judge, reluctance
+from fit.search.candidate import Candidate, beats, judge, reluctance
 from fit.search.choices import leanest, nearby_settings, with_ubatch
 from fit.search.costs import SearchCosts, cacheable
 from fit.search.descent import Descent
@@ -105,6 +105,10 @@ class LayerSearch(Descent):
         self._builders.clear()
         for overheads in self._overheads.values():
             overheads.forget()
+
+    def found(self, candidate: Candidate) -> bool:
+        """Return whether the candidate is one of this search's."""
+        return candidate.job is self._job and candidate.options in self._layouts
 
     def expert_ways(self, chosen: Options) -> dict[Way, tuple[Launch, bool]]:
         """Return a launch for each way to run the experts in RAM, and whether the search expects it to fit."""

@@ -8,6 +8,7 @@ from fit.launch import Launch, Settings
 from fit.levers.tensor_split import tensor_split_launches
 from fit.memory.budget import device_memory
 from fit.memory.estimate import expected_counts
+from fit.memory.lazy_tables import lazy_bytes
 from fit.search.candidate import Candidate, beats, judge, reluctance
 from fit.search.choices import leanest, nearby_settings
 from fit.search.descent import Descent
@@ -79,7 +80,7 @@ class TensorSearch(Descent):
 
     def _completed(self, launch: Launch) -> Launch:
         cards = sum(self._job.rig.gpu(name).free_bytes for name in launch.placement.devices)
-        return with_host_settings(self._job, launch, max(0, self._job.model.size - cards))
+        return with_host_settings(self._job, launch, max(0, self._job.model.size - lazy_bytes(self._job) - cards))
 
     def _as_if_it_fits(self, launch: Launch) -> Score:
         seconds = workload_seconds(self._job, launch, self._workload)

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 
 from fit.job import Job
-from fit.launch import Launch, Settings
+from fit.launch import USUAL_UBATCH, Launch, Settings
 from fit.memory.breakdown import Counts, DeviceMemory
 from fit.memory.budget import device_memory
 from fit.search.layout import Options, Score
 from fit.speed.prediction import workload_seconds
 from fit.speed.workload import workload_for
-
-USUAL_UBATCH = 512  # llama-server's default
 
 # A launch must be faster than a plainer one by these factors. A lever's gain must be beyond the speed model's error.
 _LEVER = 1.05

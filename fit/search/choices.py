@@ -7,13 +7,12 @@ from dataclasses import replace
 from fit.embedding import for_embeddings
 from fit.hardware.rig import HOST
 from fit.job import Job
-from fit.launch import Launch, Settings
+from fit.launch import USUAL_UBATCH, Launch, Settings
 from fit.levers.drafting import drafting_choices
 from fit.llamacpp.flash_attention import has_flash_attention
 from fit.memory.breakdown import Breakdown
 from fit.memory.estimate import estimate
 from fit.placement import Placement
-from fit.search.candidate import USUAL_UBATCH
 from fit.speed.workload import workload_for
 from fit.units import MIB, round_up
 

@@ -36,11 +36,6 @@ class Descent(ABC):
                 return found
         return None
 
-    def start_from(self, options: Options) -> Candidate | None:
-        """Return the best candidate with these options, from which `fastest` would then go on."""
-        self._consider([options])
-        return self._best
-
     def judge_again(self) -> Candidate | None:
         """Return the best candidate with the best options so far, after the estimate was corrected."""
         best, self._best = self._best, None

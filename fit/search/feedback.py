@@ -8,7 +8,7 @@ from fit.costing import MemoryCounter, count_or_estimate
 from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.draft import drafter_of
-from fit.memory.breakdown import Breakdown, Counts
+from fit.memory.breakdown import Breakdown, Counts, NoCountError
 from fit.memory.budget import device_memory
 from fit.memory.estimate import expected_counts, with_doubt
 from fit.units import MIB
@@ -29,18 +29,23 @@ class Feedback:
     """One model's counts. They serve every search for it, whatever the context, the options or the RAM."""
 
     def __init__(self, counter: MemoryCounter | None) -> None:
-        self.counter = counter
+        self._counter = counter
+        self.is_frozen = False  # the engine is asked no more
         self.cache_scale = 1.0  # the cache that the engine keeps, over what the header suggests
         self._samples: list[_Sample] = []
         self._estimates: dict[tuple[Model | None, Launch], Counts] = {}
         self._padding: dict[str, int] = {}
         self._cautious = False
 
+    @property
+    def asks_engine(self) -> bool:
+        return self._counter is not None and not self.is_frozen
+
     def count(self, job: Job, launch: Launch, *, expected_to_fit: bool) -> Counts:
         """Return the engine's own count, and learn from it. Without a counter, return the estimate."""
-        if self.counter is None:
+        if not self.asks_engine:
             return self.expected(job, launch)
-        counted = count_or_estimate(job, launch, self.counter)
+        counted = count_or_estimate(job, launch, self._counter)
         short = [use for use in device_memory(job, launch, counted) if use.shortfall_bytes]
         if expected_to_fit:
             # Each miss takes more room than the last, so that the search ends in a fit.
@@ -54,16 +59,26 @@ class Feedback:
             self.cache_scale = _cache_scale(counted, expected)
         return counted
 
-    def cautious(self) -> "Feedback":
-        """Return one that leaves room for being wrong, for answers that the engine will not check."""
+    def frozen(self, *, cautious: bool = False) -> "Feedback":
+        """Return one that answers from the counts so far. A `cautious` one leaves room for being wrong."""
         other = copy(self)
-        other._cautious = True
+        other.is_frozen = True
+        other._cautious = cautious
         return other
+
+    def engine_accepts(self, job: Job, launch: Launch) -> bool:
+        """Return False if the engine fails on this launch. It aborts on a quantized cache for some models."""
+        try:
+            if self._counter:
+                self._counter(job, launch)
+        except NoCountError:
+            return False
+        return True
 
     def expected(self, job: Job, launch: Launch) -> Counts:
         """Return what the engine is expected to count."""
         counts = self._estimate(job, launch)
-        if self.counter is None:
+        if self._counter is None:
             return with_doubt(job, launch, counts)
         if self._samples:
             counts = self._corrected(launch, counts)
@@ -80,7 +95,7 @@ class Feedback:
     def _corrected(self, launch: Launch, counts: Counts) -> Counts:
         sample = max(reversed(self._samples), key=lambda sample: _likeness(sample.launch, launch))
         if sample.launch == launch:
-            return sample.counted
+            return replace(sample.counted, verified=False)
         ubatches = launch.settings.ubatch_tokens / sample.launch.settings.ubatch_tokens
         main = {}
         for name, row in counts.main.items():

@@ -12,6 +12,7 @@ from fit.launch import Settings
 from fit.memory.breakdown import Breakdown, DeviceMemory
 from fit.memory.budget import SHARED_WITH_GPU, device_need
 from fit.memory.estimate import compute_bound
+from fit.memory.lazy_tables import lazy_bytes
 from fit.memory.roles import DeviceRoles
 from fit.search.layout import Layout
 from fit.units import MIB
@@ -31,7 +32,7 @@ class Overheads:
         self._job = job
         self._settings = settings
         self._shares = shares
-        self._pinned = max(0, job.model.size - sum(gpu.free_bytes for gpu in job.rig.gpus))
+        self._pinned = max(0, job.model.size - lazy_bytes(job) - sum(gpu.free_bytes for gpu in job.rig.gpus))
         self._formulas: dict[tuple[str, DeviceRoles], tuple[int, int]] = {}
         self._judged: dict[tuple[str, DeviceRoles], int] = {}
         self._floors: dict[tuple[str, DeviceRoles], int] = {}

@@ -35,38 +35,34 @@ class _LeverError(Exception):
     """The engine could not count a launch with a lever that nobody had asked for."""
 
 
-def solve(job: Job, context: int, feedback: Feedback, *, counted: bool = True) -> Plan:
-    """Return the fastest plan that fits, or else the closest. Unless `counted`, the engine is not asked again."""
-    plan = _solve(_with_disk(job, allowed=False), context, feedback, counted)
+def solve(job: Job, context: int, feedback: Feedback) -> Plan:
+    """Return the fastest plan that fits, or else the closest."""
+    plan = _solve(job.asking(allow_disk=False), context, feedback, flash_attention=flash_attention_for(job))
     if not plan.fits and job.request.allow_disk:  # paging is the last resort
-        return _solve(job, context, feedback, counted)
-    return replace(plan, job=_with_disk(plan.job, allowed=job.request.allow_disk))
+        return _solve(job, context, feedback, flash_attention=flash_attention_for(job))
+    return replace(plan, job=plan.job.asking(allow_disk=job.request.allow_disk))
 
 
-def can_fit(job: Job, context: int, feedback: Feedback) -> bool:
-    """Return whether some launch fits by the corrected estimate. This takes a small part of a search's time."""
-    searches = _searches(replace(job, sidecar=None), context, feedback, flash_attention=flash_attention_for(job))
-    return any(search.any_that_fits() for search in searches)
+def any_fit(job: Job, context: int, feedback: Feedback) -> Launch | None:
+    """Return some launch that fits by the corrected estimate, or None. This takes a small part of a search's time."""
+    for search in _searches(replace(job, sidecar=None), context, feedback, flash_attention=flash_attention_for(job)):
+        if found := search.any_that_fits():
+            return found.launch
+    return None
 
 
-def _with_disk(job: Job, *, allowed: bool) -> Job:
-    return replace(job, request=replace(job.request, allow_disk=allowed))
-
-
-def _solve(job: Job, context: int, feedback: Feedback, counted: bool, flash_attention: bool = True) -> Plan:
-    flash_attention = flash_attention and flash_attention_for(job)
+def _solve(job: Job, context: int, feedback: Feedback, *, flash_attention: bool) -> Plan:
     searches = _searches(job, context, feedback, flash_attention=flash_attention)
     try:
-        best, counts = _counted_best(searches, feedback) if counted else _estimated_best(searches, feedback)
+        best, counts = _counted_best(searches, feedback)
     except _NoFlashAttentionError:
-        return _solve(job, context, feedback, counted, flash_attention=False)
+        return _solve(job, context, feedback, flash_attention=False)
     except _LeverError:
-        plan = _solve(_without_levers(job), context, feedback, counted, flash_attention)
-        return replace(plan, job=job)
+        return replace(_solve(_without_levers(job), context, feedback, flash_attention=flash_attention), job=job)
     plan = _finished(best, counts)
-    search = searches[0]
-    if counted and plan.fits and isinstance(search, LayerSearch) and best.job is job and best.options.order:
-        return replace(plan, expert_ways=compare_ways(plan, search.expert_ways(best.options)))
+    by_layer = searches[0]
+    if isinstance(by_layer, LayerSearch) and by_layer.found(best) and plan.fits and not feedback.is_frozen:
+        return replace(plan, expert_ways=compare_ways(plan, by_layer.expert_ways(best.options)))
     return plan
 
 
@@ -87,11 +83,6 @@ def _searches(job: Job, context: int, feedback: Feedback, *, flash_attention: bo
 def _fastest(searches: list[Descent]) -> Candidate:
     found = filter(None, (search.fastest() for search in searches))
     return min(found, key=lambda candidate: candidate.score)
-
-
-def _estimated_best(searches: list[Descent], feedback: Feedback) -> tuple[Candidate, Counts]:
-    best = _fastest(searches)
-    return best, feedback.expected(best.job, best.launch)
 
 
 def _counted_best(searches: list[Descent], feedback: Feedback) -> tuple[Candidate, Counts]:
@@ -152,13 +143,9 @@ def _has_unasked_lever(candidate: Candidate) -> bool:
 
 def _without_levers(job: Job) -> Job:
     request = job.request
-    plain = replace(
-        request,
-        split_mode="layer" if request.split_mode == "auto" else request.split_mode,
-        moe_cache=request.moe_cache or 0,
-        mtp=request.mtp or False,
-    )
-    return replace(job, request=plain, sidecar=None)
+    split_mode = "layer" if request.split_mode == "auto" else request.split_mode
+    plain = job.asking(split_mode=split_mode, moe_cache=request.moe_cache or 0, mtp=request.mtp or False)
+    return replace(plain, sidecar=None)
 
 
 def _finished(candidate: Candidate, counts: Counts) -> Plan:

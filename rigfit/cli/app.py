@@ -17,6 +17,7 @@ COMMANDS = (
     "plan",
     "check",
     "compare",
+    "upgrades",
     "list",
     "download",
     "inspect",

@@ -4,9 +4,12 @@ from typing import Annotated
 
 import typer
 
+from fit.compare import MIN_SPEEDS
+from fit.value_types import Number
 from rigfit.cli.options import Json, LlamaServer, PlanningOptions, RigOptions, grouped
-from rigfit.views.compare import planning_status, show_comparison
+from rigfit.views.compare import show_comparison
 from rigfit.views.console import print_json
+from rigfit.views.progress import progress
 from runtime.compare import compare_models
 from runtime.engine.llama_server import find_llama_server, read_engine
 
@@ -14,15 +17,27 @@ Models = Annotated[
     list[str],
     typer.Argument(metavar="MODEL...", help="Models, or a folder, hf:owner/repo or example:NAME for all its quants."),
 ]
+_BY_GOAL = ", ".join(f"{speed:g} for {goal}" for goal, speed in MIN_SPEEDS.items())
+MinSpeed = Annotated[
+    str | None,
+    typer.Option("--min-speed", metavar="TPS", help=f"The slowest decode to recommend. Default: {_BY_GOAL}."),
+]
 
 
 def compare(
-    models: Models, rig: RigOptions, request: PlanningOptions, llama_server: LlamaServer = None, as_json: Json = False
+    models: Models,
+    rig: RigOptions,
+    request: PlanningOptions,
+    min_speed: MinSpeed = None,
+    llama_server: LlamaServer = None,
+    as_json: Json = False,
 ) -> None:
     """Plan several quants or models for one rig, and recommend one."""
-    engine = read_engine(find_llama_server(llama_server))
-    with planning_status() as on_model:
-        result = compare_models(models, rig.resolve(llama_server), request.resolve(), engine, on_model)
+    least = None if min_speed is None else Number(0, 100_000).parse(min_speed, "--min-speed")
+    with progress("Listing the models") as say:
+        engine = read_engine(find_llama_server(llama_server))
+        machine = rig.resolve(llama_server)
+        result = compare_models(models, machine, request.resolve(), engine, least, lambda name: say(f"Planning {name}"))
     if as_json:
         print_json(result.to_dict())
     else:

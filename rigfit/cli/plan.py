@@ -16,11 +16,12 @@ from rigfit.cli.options import (
 )
 from rigfit.cli.preset_options import SaveOptions
 from rigfit.views.console import console, plain, print_json
+from rigfit.views.progress import progress
 from runtime.engine.llama_server import find_llama_server, read_engine
 from runtime.planning import plan_job, prepare_job
 
 Explain = Annotated[
-    bool, typer.Option("--explain", help="Also show each rule, other memory, and the ways to run experts.")
+    bool, typer.Option("--explain", help="Also show what takes the memory, each -ot rule, and every reason.")
 ]
 
 
@@ -37,8 +38,9 @@ def plan(
 ) -> None:
     """Fit a model to a rig, and print llama-server's command."""
     saving.check(sampling.resolve())
-    engine = read_engine(find_llama_server(llama_server))
-    result = plan_job(prepare_job(model, rig.resolve(llama_server), request.resolve(), engine))
+    with progress("Planning"):
+        engine = read_engine(find_llama_server(llama_server))
+        result = plan_job(prepare_job(model, rig.resolve(llama_server), request.resolve(), engine), advice=True)
     # Saved before anything is printed, so that a reader who stops early, such as `head`, loses no preset.
     saved = saving.store(result, sampling.resolve()) if saving.save and result.fits else None
     if as_json:

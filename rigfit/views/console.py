@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console, RenderableType
@@ -33,6 +34,15 @@ def print_trimmed(out: Console, renderable: RenderableType) -> None:
     for line in Segment.split_lines(out.render(renderable)):
         width = Segment("".join(segment.text for segment in line).rstrip()).cell_length
         out.print(Segments([*Segment.adjust_line_length(line, width), Segment.line()]))
+
+
+def print_sections(out: Console, sections: Iterable[Sequence[RenderableType]]) -> None:
+    """Print those that are not empty, with a blank line between them."""
+    for index, section in enumerate(filter(None, sections)):
+        if index:
+            out.print()
+        for renderable in section:
+            print_trimmed(out, renderable)
 
 
 def print_json(value: object) -> None:

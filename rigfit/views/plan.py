@@ -1,38 +1,39 @@
-"""A plan in the terminal."""
+"""A plan in the terminal: the verdict, the speed and what to do, and only then the detail."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fit.findings import Severity
-from fit.hardware.rig import HOST
-from fit.llamacpp.overrides import rule_effects
-from fit.memory.breakdown import DeviceMemory
+from fit.codes import Code
+from fit.findings import Finding, Severity
 from fit.plan import Plan
 from fit.quoting import Shell, ShellCommand, command_text
-from fit.units import GIB, MIB, show_size
-from gguf_tools.model import Role
-from rigfit.views.console import console, plain, print_trimmed
+from fit.request import Goal
+from fit.units import show_duration, show_rate, show_size
+from rigfit.views.console import console, plain, print_sections
 from rigfit.views.findings import findings_list
+from rigfit.views.memory import expert_ways_table, memory_bars, memory_table, rules_table
 from runtime.engine.llama_server import typed_command
 
-# Each part of a bar has a glyph of its own, so that it reads without colour: in Unicode, and in ASCII.
-_PARTS = (
-    ("weights", "█#", "blue"),
-    ("cache", "▓=", "green"),
-    ("compute", "▒+", "yellow"),
-    ("other", "░o", "magenta"),
-    ("allowance", "~~", "dim"),
-    ("free", "·.", "dim"),
-)
-_WAYS = {"cpu": "compute on the CPU", "stream": "stream over the link", "cache": "expert cache"}
 _WIDEST = 110
 SYSTEM_SHELL = Shell.POWERSHELL if os.name == "nt" else Shell.POSIX
+
+# Reasons for what the planner chose, and what the first lines say already. `--explain` shows them.
+_DETAIL = (
+    Code.CARD_AS_STORE,
+    Code.EXPERTS_IN_RAM,
+    Code.FEED_FORWARD_IN_RAM,
+    Code.FIRST_CARD,
+    Code.LAYERS_IN_RAM,
+    Code.NGRAM_DRAFTS,
+    Code.NUMA_BIND,
+    Code.NUMA_INTERLEAVE,
+    Code.PIPELINE_OFF,
+    Code.SHORT_PROMPTS_ON_CPU,
+)
 
 
 def show_plan(
@@ -45,21 +46,21 @@ def show_plan(
 ) -> None:
     out = console(stderr=stderr)
     out.width = min(out.width, _WIDEST)
-    sections = [_headline(plan), _memory(plan, out), _placement(plan), _speed(plan)]
+    warnings = [one for one in plan.findings if one.severity is Severity.WARNING]
+    notes = [one for one in plan.findings if one.severity is Severity.NOTE and not _is_remedy(one)]
+    sections = [
+        [_model(plan), _verdict(plan), *_errors(plan), *speed_lines(plan)],
+        [*_advice(plan), *_remedies(plan)],
+        [findings_list(warnings)] if warnings else [],
+        [memory_bars(plan, ascii_only=out.options.ascii_only)],
+    ]
     if explain:
-        sections += [_expert_ways(plan), _extras(plan)]
-    if explain or not command:
-        sections.append(_rules(plan))
-    ranked = sorted(
-        plan.findings,
-        key=lambda finding: (finding.severity is not Severity.ERROR, not finding.code.startswith("remedy")),
-    )
-    sections.append(iter([findings_list(ranked)] if ranked else []))
-    for index, section in enumerate(filter(None, map(list, sections))):
-        if index:
-            out.print()
-        for renderable in section:
-            print_trimmed(out, renderable)
+        tables = (memory_table(plan), expert_ways_table(plan), rules_table(plan))
+        sections += [[table] for table in tables if table.rows]
+    else:
+        notes = [note for note in notes if note.code not in _DETAIL]
+    sections.append([findings_list(notes)] if notes else [])
+    print_sections(out, sections)
     if command and plan.fits:
         out.print()
         out.print(shell_command(plan, out.width, shell or SYSTEM_SHELL), soft_wrap=True)
@@ -72,132 +73,83 @@ def shell_command(plan: Plan, width: int = 80, shell: Shell = SYSTEM_SHELL) -> s
     return command_text(ShellCommand(start, plan.argv, plan.env, plan.unset), shell, width)
 
 
-def _headline(plan: Plan) -> Iterator[RenderableType]:
-    model, settings = plan.job.model, plan.launch.settings
-    yield Text.assemble((plain(model.name), "bold"), plain(f"  {model.architecture}, {show_size(model.size)}"))
-    verdict = ("Fits", "bold green") if plan.fits else ("Does not fit", "bold red")
-    basis = "counted by the engine" if plan.verified else "estimated"
-    slots = f" × {settings.n_parallel}" if settings.streams > 1 else ""
-    cache = "/".join(dict.fromkeys((settings.cache_k, settings.cache_v)))
-    yield Text.assemble(
-        verdict, f" ({basis}): context {settings.n_ctx_seq}{slots}, {cache} cache, ubatch {settings.ubatch}"
-    )
+def basis(plan: Plan) -> str:
+    """Return where the plan's memory figures come from."""
+    if plan.verified:
+        return f"counted by {plan.counted_by or 'llama.cpp'}"
+    return "counted by another build" if plan.counted_by else "estimated"
 
 
-def _sizes(use: DeviceMemory) -> tuple[int, ...]:
-    held = use.weights_bytes - use.paged_bytes
-    return held, use.cache_bytes, use.compute_bytes, use.extra_bytes, use.allowance_bytes, use.spare_bytes
-
-
-def _memory(plan: Plan, out: Console) -> Iterator[RenderableType]:
-    glyph = 1 if out.options.ascii_only else 0
-    unit, label, digits = (GIB, "GiB", 1) if min(use.free_bytes for use in plan.devices) >= 6 * GIB else (MIB, "MiB", 0)
-    rows = [[f"{size / unit:.{digits}f}" for size in _sizes(use)] for use in plan.devices]
-    headings = [label, "", "weights", "cache", "compute", "other", "allow.", "free"]
-    names = [plain(use.name) for use in plan.devices]
-    figures = sum(max(map(len, column)) + 1 for column in zip(headings[2:], *rows, strict=True))
-    width = max(8, out.width - figures - max(map(len, names)) - 3)
-    table = Table(*headings, box=None, padding=(0, 1, 0, 0), pad_edge=False, header_style="bold")
-    for column in table.columns[2:]:
-        column.justify = "right"
-    for use, name, row in zip(plan.devices, names, rows, strict=True):
-        free = Text("short", "bold red") if use.shortfall_bytes else row[-1]
-        table.add_row(name, _bar(use, width, glyph), *row[:-1], free)
-    yield table
-    yield Text("  ").join(Text.assemble((glyphs[glyph], style), f" {name}") for name, glyphs, style in _PARTS)
-
-
-def _bar(use: DeviceMemory, width: int, glyph: int) -> Text:
-    total = max(1, sum(_sizes(use)))
-    edges = pairwise(round(width * running / total) for running in (0, *accumulate(_sizes(use))))
-    return Text.assemble(
-        *((part[1][glyph] * (end - start), part[2]) for part, (start, end) in zip(_PARTS, edges, strict=True))
-    )
-
-
-def _placement(plan: Plan) -> Iterator[RenderableType]:
-    grid = Table.grid(padding=(0, 2))
-    for use in plan.devices:
-        grid.add_row(
-            plain(use.name), plain(use.description), ", ".join(_contents(plan, use)) or "prompt processing only"
-        )
-    yield grid
-
-
-def _contents(plan: Plan, use: DeviceMemory) -> Iterator[str]:
-    model, placement = plan.job.model, plan.launch.placement
-    if layers := [index for index, slot in enumerate(placement.layer_devices[:-1]) if slot == use.name]:
-        yield f"layers {layers[0]}-{layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}"
-    if placement.layer_devices[-1] == use.name:
-        yield "output"
-    here, elsewhere = Counter[Role](), set()
-    for tensor in model.tensors:
-        if placement.device_of(tensor) == use.name:
-            here[tensor.role] += tensor.size
-        elif placement.home(tensor) == use.name:
-            elsewhere.add(tensor.role)
-    if here[Role.EMBEDDING]:
-        yield "embeddings"
-    if here[Role.EXPERT]:
-        yield f"{show_size(here[Role.EXPERT])} of experts"
-    if here[Role.FEED_FORWARD] and (not layers or Role.FEED_FORWARD in elsewhere):
-        yield f"{show_size(here[Role.FEED_FORWARD])} of feed-forward weights"
-    yield from (cost.name for cost in use.extras if cost.name in ("draft", "projector", "lora"))
-    if use.name == HOST and plan.conversations_in_ram:
-        yield f"{plan.conversations_in_ram} saved conversation{'s' * (plan.conversations_in_ram > 1)}"
-
-
-def _rate(tokens_per_second: float) -> str:
-    return f"{tokens_per_second:.0f}" if tokens_per_second >= 10 else f"{tokens_per_second:.2g}"
-
-
-def _speed(plan: Plan) -> Iterator[RenderableType]:
+def speed_lines(plan: Plan) -> Iterator[Text]:
+    """Yield the speed, what holds it back, and the speed at the end of a long context."""
     if not plan.fits:
         return
     speed = plan.speed
-    decode, prefill = ("-".join(map(_rate, bounds)) for bounds in (speed.decode_range, speed.prefill_range))
-    drafts = "" if speed.acceptance is None else f", with {speed.acceptance:.0%} of drafts accepted"
-    yield Text.assemble(
-        "Decode ",
-        (f"{decode} t/s", "bold"),
-        ", prefill ",
-        (f"{prefill} t/s", "bold"),
-        f" (modelled, at depth {speed.depth}{drafts})",
-    )
+    decode = (f"{'-'.join(map(show_rate, speed.decode_range))} t/s", "bold")
+    prefill = (f"{'-'.join(map(show_rate, speed.prefill_range))} t/s", "bold")
+    if plan.launch.settings.embeddings:
+        yield Text.assemble("It reads ", prefill, " (modelled).")
+        return
+    yield Text.assemble("Decode ", decode, ", prefill ", prefill, f" (modelled, at depth {speed.depth}).")
     yield Text(f"{plain(speed.bottleneck)}.")
+    if full := plan.full_context:
+        yield Text(
+            f"At depth {full.depth}, decode is {show_rate(full.decode_tps)} t/s. "
+            f"A prompt of that length takes {show_duration(full.prefill_seconds)}."
+        )
 
 
-def _table(*headings: str) -> Table:
-    table = Table(*headings, box=None, pad_edge=False, header_style="bold")
-    table.columns[0].overflow = "fold"
-    for column in table.columns[1:]:
-        column.justify = "right"
-    return table
+def _model(plan: Plan) -> Text:
+    model = plan.job.model
+    return Text.assemble((plain(model.name), "bold"), plain(f"  {model.architecture}, {show_size(model.size)}"))
 
 
-def _expert_ways(plan: Plan) -> Iterator[RenderableType]:
-    table = _table("Experts in RAM (modelled)", "VRAM", "hit rate", "decode", "prefill", "")
-    for way in plan.expert_ways:
-        rate = "" if way.name != "cache" or way.speed.hit_rate is None else f"{way.speed.hit_rate:.0%}"
-        note = "chosen" if way.chosen else "" if way.fits else "no room"
-        speeds = f"{way.speed.decode_tps:.1f} t/s", f"{_rate(way.speed.prefill_tps)} t/s"
-        table.add_row(_WAYS[way.name], show_size(way.cache_bytes) if way.cache_bytes else "", rate, *speeds, note)
-    if table.rows:
-        yield table
+def _verdict(plan: Plan) -> Text:
+    settings = plan.launch.settings
+    if not plan.fits:
+        verdict = ("Does not fit", "bold red")
+    elif any(finding.severity is Severity.ERROR for finding in plan.findings):
+        verdict = ("Has the memory, but will not start", "bold red")
+    else:
+        verdict = ("Fits", "bold green")
+    slots = f" × {settings.n_parallel}" if settings.streams > 1 else ""
+    cache = "/".join(dict.fromkeys((settings.cache_k, settings.cache_v)))
+    choices = [f"context {settings.n_ctx_seq}{slots}", f"{cache} KV cache"]
+    if settings.split_mode == "tensor":
+        choices.append("tensor split")
+    if settings.draft_tokens:
+        choices.append("drafting")
+    if settings.moe_cache:
+        choices.append("expert cache")
+    return Text.assemble(verdict, f" ({basis(plan)}): {', '.join(choices)}")
 
 
-def _extras(plan: Plan) -> Iterator[RenderableType]:
-    table = _table("Other memory", "device", "size")
-    for use in plan.devices:
-        for cost in use.extras:
-            table.add_row(cost.name.replace("_", " "), plain(use.name), show_size(cost.size))
-    if table.rows:
-        yield table
+def _errors(plan: Plan) -> Iterator[RenderableType]:
+    if errors := [finding for finding in plan.findings if finding.severity is Severity.ERROR]:
+        yield findings_list(errors)
 
 
-def _rules(plan: Plan) -> Iterator[RenderableType]:
-    rules, table = plan.launch.placement.rules, _table("Rule", "to", "tensors", "size")
-    for rule, taken in zip(rules, rule_effects(plan.job.model, rules), strict=True):
-        table.add_row(plain(rule.pattern), plain(rule.device), str(len(taken)), show_size(sum(t.size for t in taken)))
-    if table.rows:
-        yield table
+def _is_remedy(finding: Finding) -> bool:
+    return finding.code.startswith("remedy-")
+
+
+def _remedies(plan: Plan) -> Iterator[RenderableType]:
+    remedies = list(filter(_is_remedy, plan.findings))
+    if remedies:
+        yield Text("To make it fit, any one of these:", "bold")
+        yield findings_list(remedies)
+
+
+def _advice(plan: Plan) -> Iterator[RenderableType]:
+    if not plan.advice:
+        return
+    for_prompts = plan.job.request.goal is Goal.PREFILL
+    today = plan.speed.prefill_tps if for_prompts else plan.speed.decode_tps
+    yield Text(f"For more than {show_rate(today)} t/s, plan again with:", "bold")
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="cyan", no_wrap=True)
+    grid.add_column(justify="right", no_wrap=True)
+    for advice in plan.advice:
+        rate = advice.speed.prefill_tps if for_prompts else advice.speed.decode_tps
+        grid.add_row(f"  {' '.join(advice.options)}", f"{show_rate(rate)} t/s", advice.cost)
+    yield grid
