@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fit.costing import MemoryCounter
 from fit.hardware.catalogue import match_entry
+from fit.hardware.names import is_same_model
 from fit.hardware.rig import Gpu
 from fit.job import Job
 from fit.launch import Launch
@@ -71,7 +72,7 @@ def _listing(job: Job) -> Listing | None:
         return None
     if not job.rig.gpus:
         return Listing(engine.program)
-    return known_listing(Path(engine.program), dict(job.rig.env))
+    return known_listing(Path(engine.program), job.rig)
 
 
 def _server_problem(job: Job) -> str:
@@ -92,8 +93,10 @@ def _is_listed(gpu: Gpu, listing: Listing) -> bool:
     device = next((device for device in listing.devices if device.name == gpu.name), None)
     if device is None:
         return False
+    if gpu.card.name == device.description:
+        return True
     entry = match_entry(device.description, device.total_bytes)
-    return gpu.card.name in (device.description, entry and entry.card.name)
+    return is_same_model(gpu.card.name, entry.card.name if entry else device.description)
 
 
 def _has_unknown_types(job: Job) -> bool:

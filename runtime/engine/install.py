@@ -72,7 +72,7 @@ def _options(rig: Rig) -> list[str]:
     options = []
     for gpu in rig.gpus:
         if gpu.backend is Backend.CUDA:
-            options += _cuda_options(_capabilities(rig.gpus))
+            options += _cuda_options(_capabilities(rig.every_gpu))
         else:
             options.append(_BACKEND_OPTIONS.get(gpu.backend, _VULKAN))
     return list(dict.fromkeys(options))
@@ -118,7 +118,7 @@ def install_command(rig: Rig) -> str:
 
 def server_install_command(rig: Rig) -> str:
     """Return the shortest command that gives this machine a llama-server for these cards."""
-    return _server_command([gpu.card.compute_capability for gpu in rig.gpus if gpu.card.compute_capability])
+    return _server_command([gpu.card.compute_capability for gpu in rig.every_gpu if gpu.card.compute_capability])
 
 
 def _pascal_note(capability: Capability | None, capabilities: Sequence[Capability]) -> str:
@@ -153,7 +153,7 @@ def listing_findings(listing: Listing, rig: Rig, gpus: Sequence[Gpu]) -> tuple[F
     if not unusable:
         return ()
     names = ", ".join(f"{gpu.name} ({gpu.card.name})" for gpu in unusable)
-    note = _pascal_note(min(_capabilities(unusable), default=None), _capabilities(rig.gpus))
+    note = _pascal_note(min(_capabilities(unusable), default=None), _capabilities(rig.every_gpu))
     message = f"This build of {listing.program} cannot use {names}.{note}"
     command = install_command(rig) if listing.program == PYTHON_ENGINE else server_install_command(rig)
     return (warning(Code.BUILD_LACKS_CARD, message, command),)
@@ -171,7 +171,7 @@ def build_findings(job: Job, launch: Launch) -> tuple[Finding, ...]:
     if not gpus or engine.counts_itself or not engine.can_run:
         return ()
     if rig.detected and engine.program:
-        return listing_findings(known_listing(Path(engine.program), dict(rig.env)), rig, gpus)
+        return listing_findings(known_listing(Path(engine.program), rig), rig, gpus)
     if rig.detected and engine.python:
         listing = _python_listing(frozenset(os.environ.items()))
         return listing_findings(listing, rig, gpus) if listing else ()

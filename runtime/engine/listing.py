@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fit.hardware.rig import Rig
 from fit.llamacpp.engine import MANAGED_MEMORY
 from fit.units import MIB
 from runtime.engine.bindings import find_bindings
@@ -87,9 +88,13 @@ def server_listing(server: Path, variables: Mapping[str, str] | None = None) -> 
     return listing
 
 
-def known_listing(server: Path, variables: Mapping[str, str]) -> Listing:
-    """Return its latest listing under these variables, whose free memory may be stale: each one starts every card."""
-    return _latest.get((server, frozenset(_environment(variables).items()))) or server_listing(server, variables)
+def known_listing(server: Path, rig: Rig) -> Listing:
+    """Return its latest listing under the rig's variables. Free memory may be stale: each one starts every card."""
+    variables = dict(rig.env)
+    listing = _latest.get((server, frozenset(_environment(variables).items())))
+    if listing is None and rig.detected:  # its variables only pin the names that detection saw
+        listing = _latest.get((server, frozenset(_environment().items())))
+    return listing or server_listing(server, variables)
 
 
 def _ask_for_devices(server: Path, environment: Mapping[str, str]) -> Listing:
