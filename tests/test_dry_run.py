@@ -24,8 +24,10 @@ from gguf_tools.errors import InputError
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.families import Blueprint, Size
 from gguf_tools.model import Layer
+from lab.stock import cuda_7880
 from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.client import DryRunner
+from runtime.engine.llama_server import read_engine
 from runtime.models.opening import open_model
 from runtime.planning import plan_job
 from scripts.check_estimate import errors, random_plan
@@ -40,14 +42,29 @@ def unverified_reason(plan):
     return next(finding.message for finding in plan.findings if finding.code == "unverified")
 
 
-def test_it_reproduces_a_published_run_on_eight_p40s(counter):
-    """llama.cpp discussion 19248."""
+def published_kimi_run():
+    """llama.cpp discussion 19248, with build 7840."""
     model, rig = example("kimi-k2.5"), rig_of(*[("P40", 24297)] * 8)
     names = [gpu.name for gpu in rig.gpus]
     placement = place(model, names, [names[slot * 8 // 62] for slot in range(62)], [Rule(".ffn_(up|down)_exps.", HOST)])
-    counts = counter(Job(model, rig), Launch(placement, Settings(262144, 1, 1, unified_cache=True))).main
-    assert [counts[name].cache // MIB for name in names] == [2304, 2304, 2304, 2016, 2304, 2304, 2304, 1728]
-    assert {round(counts[name].compute / MIB, 2) for name in names[1:]} == {458.01}
+    return Job(model, rig), Launch(placement, Settings(262144, 1, 1, unified_cache=True, load_mode="none"))
+
+
+def test_it_has_the_caches_of_a_published_run_on_eight_p40s(counter):
+    job, launch = published_kimi_run()
+    counts = counter(job, launch).main
+    assert [counts[gpu.name].cache // MIB for gpu in job.rig.gpus] == [2304, 2304, 2304, 2016, 2304, 2304, 2304, 1728]
+
+
+def test_that_runs_compute_buffers_differ_only_on_the_first_card_which_gets_room_for_the_older_build(counter):
+    job, launch = published_kimi_run()
+    first, *others, _ = assess(job, launch, counter).devices
+    assert {round(use.compute_bytes / MIB, 2) for use in others} == {458.01}
+    published = 4088.75 * MIB
+    assert first.compute_bytes + first.allowance_bytes < published  # the pinned build needs less there
+    older = replace(job, engine=read_engine(cuda_7880()))
+    first = assess(older, launch, counter).devices[0]
+    assert first.compute_bytes + first.allowance_bytes >= published + 578 * MIB  # what it took beyond its count
 
 
 def test_kimi_fills_eight_p40s_and_leaves_what_the_real_run_needed():

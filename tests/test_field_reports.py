@@ -1,9 +1,12 @@
 """Seventeen ways in which this job has gone wrong for people. Each test names its public report.
 
-Where a case needs a real server, `ELSEWHERE` names the tests that start one.
+Those that need a real server are tested beside the code that starts one:
+- A vision projector is left out of the fit (llama.cpp issue 18181): test_guarantee.py and test_serve.py.
+- An MTP or draft context is miscounted (llama.cpp issues 23472 and 25408): test_guarantee.py and test_null_cuda.py.
+- It answers a short prompt and dies on a long one: test_null_cuda.py and test_preset_drift.py.
+- Overfilled VRAM is slow rather than fatal (llama.cpp pull request 8035): test_bench.py.
 """
 
-import importlib
 import json
 from collections import Counter
 from dataclasses import replace
@@ -14,6 +17,8 @@ import rigfit
 from fit.llamacpp.engine import MANAGED_MEMORY, Engine
 from fit.request import Request
 from fit.units import GIB, MIB
+from lab.nullcuda.load import load
+from lab.random_loads import DRIVER_BYTES, rooms
 from runtime.doctor import examine
 from runtime.engine.listing import Listed
 from runtime.models.opening import open_model
@@ -32,47 +37,32 @@ def flag(plan, name):
     return plan.argv[plan.argv.index(name) + 1]
 
 
-ELSEWHERE = {
-    "a vision projector is left out of the fit (llama.cpp issue 18181)": (
-        "test_guarantee.test_a_projector_is_charged_to_the_card_that_holds_it",
-        "test_serve.test_a_logged_allocation_failure_fails_the_launch_although_the_server_answers",
-    ),
-    "an MTP or draft context is miscounted (llama.cpp issues 23472 and 25408)": (
-        "test_guarantee.test_a_draft_model_is_charged_at_the_chosen_context",
-        "test_guarantee.test_mtp_is_charged_for_its_layer_its_context_and_the_rollback",
-    ),
-    "it answers a short prompt and dies on a long one": (
-        "test_guarantee.test_a_plan_runs_on_cards_of_its_size_and_not_on_smaller_ones",
-        "test_preset_drift.test_another_engine_stops_a_launch_only_if_the_preset_no_longer_holds",
-    ),
-    "overfilled VRAM is slow rather than fatal (llama.cpp pull request 8035)": (
-        "test_bench.test_a_card_far_slower_than_its_name_is_flagged",
-    ),
-}
-
-
-@pytest.mark.parametrize("name", [name for names in ELSEWHERE.values() for name in names])
-def test_the_cases_tested_elsewhere_still_are(name):
-    module, test = name.split(".")
-    assert hasattr(importlib.import_module(f"tests.{module}"), test)
-
-
-def test_a_large_ubatch_leaves_more_for_scratch_memory():
+def test_a_large_ubatch_leaves_room_for_a_long_prompt():
     """Four P100s with 0.6 GiB spare at -ub 8192 passed a 17-token request, and crashed on a large one."""
     rig = resolve_rig(gpus=["4xP100"], ram="128GB")
-    small, large = (plan_for(rig, "qwen3.5-35b", context=131072, cache_type="q8_0", ubatch=n) for n in (512, 8192))
-    assert large.devices[0].allowance_bytes > max(small.devices[0].allowance_bytes, 0.6 * GIB)
+    request = Request(131072, cache_type="q8_0", ubatch=8192, split_mode="layer", mtp=False)
+    plan = plan_job(prepare_job("example:qwen3.5-35b", rig, request, Engine()))
+    real = load(plan)
+    for use in plan.devices[:-1]:
+        assert real.taken(use.name) <= use.needed_bytes - DRIVER_BYTES
+    counted = {use.name: use.needed_bytes - use.allowance_bytes for use in plan.devices[:-1]}
+    assert max(real.peaks[name] - size for name, size in counted.items()) > 0.6 * GIB
 
 
-def test_a_setting_tuned_in_llama_bench_is_judged_at_the_real_context(cli, box):
-    """An RTX 3060 passed a benchmark and ran out at 32k, while its desktop moved between 490 MiB and 1.2 GB."""
+def test_a_setting_tuned_in_llama_bench_is_judged_at_the_real_context(cli):
+    """An RTX 3060 passed a benchmark, and ran out at 32k."""
     args = ("check", "--gpu", "3060", "--ram", "64GB", "--", "-m", "example:qwen3-30b", "--n-cpu-moe", "22", "-c")
-    assert [cli(*args, context).returncode for context in (512, 32768)] == [0, 1]
-    allowances = []
-    for display in (0, 1):
-        box.cards(nvidia("NVIDIA GeForce RTX 3060", 1, 12288, (8, 6), DisplayActive=display))
-        allowances.append(plan_for(box.rig(), "qwen3-30b").devices[0].allowance_bytes)
-    assert allowances[1] - allowances[0] >= (1200 - 490) * MIB
+    assert cli(*args, 512).returncode == 0
+    assert cli(*args, 32768).returncode == 1
+
+
+@pytest.mark.parametrize("display", [0, 1])
+def test_a_plan_for_a_card_with_a_display_still_loads_when_the_desktop_grows(box, display):
+    """That RTX 3060's desktop moved between 490 MiB and 1.2 GB."""
+    box.cards(nvidia("NVIDIA GeForce RTX 3060", 1, 12288, (8, 6), DisplayActive=display))
+    plan = plan_job(prepare_job("example:qwen3-30b", box.rig(), Request(), Engine()))
+    (room,) = rooms(plan, load(plan))
+    assert (room.kept - (1200 - 490) * MIB >= DRIVER_BYTES) == bool(display)
 
 
 def test_an_ot_pattern_shows_what_it_really_takes(cli):

@@ -11,14 +11,16 @@ from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
 from fit.llamacpp.overrides import place
-from fit.memory.allowance import own_allowance
-from fit.memory.roles import DeviceRoles
+from fit.memory.allowance import allowance_by_cause
+from fit.memory.roles import roles_by_device
 from fit.placement import Rule
 from fit.request import Request
 from fit.units import MIB
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.skeleton import write_skeleton
 from lab import built
+from lab.nullcuda.load import load
+from lab.random_loads import DRIVER_BYTES, rooms
 from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.cards import VirtualCards
 from runtime.engine.dryrun.worker import Worker
@@ -72,18 +74,19 @@ def test_the_allowance_holds_the_counted_growth_where_it_is_a_whole_staged_tenso
     job = Job(model, rig_of(("RTX 4090", 23608)))
     plan = assess(job, launch, counter)
     growth = real_growth([plan], tmp_path)[0]["CUDA0"]
-    assert growth > own_allowance(
-        job, launch.settings, job.rig.gpus[0], DeviceRoles(), 0
-    )  # more than any formula foresees
-    assert plan.devices[0].allowance_bytes >= growth + 320 * MIB
+    foreseen = assess(replace(job, request=Request(verify=False)), launch, counter).devices[0].allowance_bytes
+    assert growth > foreseen
+    (room,) = rooms(plan, load(plan))
+    assert room.kept >= DRIVER_BYTES
 
 
 def test_a_card_that_sums_experts_keeps_their_results_and_a_margin_replaces_that(counter):
     model, rig = example("kimi-k2.5"), rig_of(*[("P40", 24297)] * 2)
     placement = place(model, ["CUDA0", "CUDA1"], ["CUDA0"] * 50 + ["CUDA1"] * 12, [Rule("nothing", HOST)])
     job, launch = Job(model, rig), Launch(placement, Settings(4096, 1, 1, batch=4096, ubatch=4096))
-    without = own_allowance(job, launch.settings, rig.gpus[1], DeviceRoles(), 0, fusion=0)
-    for verify in (True, False):
-        plan = assess(replace(job, request=Request(verify=verify)), launch, counter)
-        assert plan.devices[1].allowance_bytes == pytest.approx(without + 8 * 7168 * 4096 * 4, abs=8 * MIB)
+    roles = roles_by_device(model, rig, launch)["CUDA1"]
+    without = allowance_by_cause(job, launch.settings, rig.gpus[1], roles, 0, fusion=0).real_load
+    for fusion in (counter(job, launch).fusion["CUDA1"], None):  # counted, and foreseen
+        allowance = allowance_by_cause(job, launch.settings, rig.gpus[1], roles, 0, fusion)
+        assert allowance.real_load == pytest.approx(without + 8 * 7168 * 4096 * 4, abs=8 * MIB)
     assert assess(replace(job, request=Request(margin=MIB)), launch, counter).devices[1].allowance_bytes == MIB

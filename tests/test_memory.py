@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from fit.costing import assess
 from fit.hardware.rig import HOST
 from fit.job import Job
-from fit.launch import Settings
+from fit.launch import Launch, Settings
 from fit.llamacpp.engine import Engine
-from fit.memory.allowance import own_allowance
-from fit.memory.roles import DeviceRoles
+from fit.llamacpp.overrides import place
 from fit.planner import make_plan
 from fit.request import Goal, Request
 from fit.units import GIB, MIB
@@ -21,27 +21,53 @@ from tests.planning import codes, estimated, example, flag, rig_of
 RTX_3090 = ("RTX 3090", 23800)
 
 
-def allowance(card, ubatch=512, model="kimi-k2.5", **fields):
-    rig = rig_of((card, 16000))
-    settings = Settings(32768, 1, 1, ubatch=ubatch, batch=ubatch)
-    return own_allowance(Job(example(model), rig), settings, replace(rig.gpus[0], **fields), DeviceRoles(), 0)
+def with_launch(plan, settings=None, extra_args=()):
+    """Return the devices of the plan's placement under other settings."""
+    launch = Launch(plan.launch.placement, replace(plan.launch.settings, **settings or {}), extra_args)
+    return assess(plan.job, launch, None).devices
 
 
 def extras(plan):
     return {cost.name: cost.size for cost in plan.devices[-1].extras}
 
 
-def test_the_allowance_covers_the_published_runs():
-    assert 578 * MIB <= allowance("P40") < GIB
-    assert 254 * MIB <= allowance("RTX 4090", model="qwen3-30b") < 512 * MIB
-    # Four P100s with 0.6 GiB to spare died on a long prompt at this ubatch.
-    assert allowance("P100", 8192, "qwen3.5-35b") > GIB
+def test_pinned_weights_cost_every_card_page_tables_and_mapped_ones_do_not():
+    plan = estimated(example("kimi-k2.5"), rig_of(RTX_3090, RTX_3090, ram=512 * GIB), split_mode="layer")
+    pinned, mapped = (with_launch(plan, settings={"load_mode": mode}) for mode in ("none", "mmap"))
+    tables = pinned[-1].weights_bytes / 4096 * 8
+    for card, other in zip(pinned[:-1], mapped[:-1], strict=True):
+        assert card.allowance_bytes - other.allowance_bytes == pytest.approx(tables, abs=MIB)
 
 
-def test_the_allowance_grows_with_ubatch_on_pascal_and_with_a_display():
-    assert allowance("RTX 3090", 4096) > allowance("RTX 3090") + 512 * MIB
-    assert allowance("P100") > allowance("P40") > allowance("RTX 3090")
-    assert allowance("RTX 3090", display=True) > allowance("RTX 3090") + 700 * MIB
+def test_a_margin_is_small_only_for_what_the_cards_really_do():
+    """Sixteen users make a P100 convert the output matrix. One that does not hold it needs no room for that."""
+    model, rig = example("llama-3-8b"), rig_of(("P100", 16013), RTX_3090)
+    job = Job(model, rig, Request(margin=512 * MIB, verify=False))
+
+    def is_flagged(order):
+        placement = place(model, order, [order[0]] * 16 + [order[1]] * 17)
+        return "small-margin" in codes(assess(job, Launch(placement, Settings(16384, 1, 1, n_parallel=16)), None))
+
+    assert is_flagged(["CUDA1", "CUDA0"])
+    assert not is_flagged(["CUDA0", "CUDA1"])
+
+
+def test_a_table_that_the_engine_reads_by_rows_is_not_charged_to_ram(counter):
+    model = example("qwen3.8-flash-next")
+    plan = make_plan(Job(model, rig_of(RTX_3090, ram=64 * GIB)), counter)
+    assert model.size > (64 + 24) * GIB
+    assert plan.fits
+    assert not plan.devices[-1].paged_bytes
+    assert "lazy-table" in codes(plan)
+
+
+def test_that_table_is_charged_where_the_engine_loads_it():
+    model = example("qwen3.8-flash-next")
+    plan = estimated(model, rig_of(RTX_3090), mtp=False)
+    loaded = plan.devices[-1].weights_bytes + model.by_name["per_layer_token_embd.weight"].size
+    assert with_launch(plan, extra_args=("--lazy-mode", "off"))[-1].weights_bytes == loaded
+    without_the_flag = replace(plan.job, engine=Engine(flags=frozenset({"--fit"})))
+    assert with_launch(replace(plan, job=without_the_flag))[-1].weights_bytes == loaded
 
 
 def test_a_margin_replaces_the_allowance_and_a_small_one_is_flagged():

@@ -36,6 +36,8 @@ class Server {
         const int turn_tokens = 2 * ubatch + share() + 63 + 31 + 4;
         const int last_start = std::max(0, room - turn_tokens);
         const int prompt = turn_tokens <= room ? ubatch : std::min(ubatch, room / 8 + 1);
+        decode(1, std::min(ubatch, room) - 1);  // a buffer that then has to grow may be held twice for a moment
+        llama_memory_clear(llama_get_memory(context), false);
         for (const int depth : {0, last_start / 2, last_start}) {
             skip_to(std::max(depth, length(0)));
             turn(prompt);

@@ -1,0 +1,135 @@
+"""Plans with the default allowance, loaded and worked to their full context on CUDA's own host code."""
+
+from dataclasses import replace
+
+import pytest
+
+from fit.costing import assess
+from fit.hardware.rig import HOST
+from fit.job import Job
+from fit.launch import Launch, Settings
+from fit.llamacpp.engine import Engine
+from fit.llamacpp.overrides import place
+from fit.memory.allowance import allowance_by_cause
+from fit.memory.roles import roles_by_device
+from fit.placement import Rule
+from fit.request import Goal, Request
+from fit.units import GIB, MIB
+from gguf_tools import families
+from gguf_tools.builder import build
+from gguf_tools.families import Size
+from lab.architectures import TOLERANCE, architecture_models, largest_difference
+from lab.jobs import example, rig_of
+from lab.nullcuda.load import LoadError, load
+from lab.random_loads import DRIVER_BYTES, MOST_IDLE_BYTES, for_the_server, random_plan, rooms
+from runtime.planning import plan_job, prepare_job
+
+P40, P100, V100 = ("P40", 24297), ("P100", 16013), ("V100", 15800)
+RTX_3060, RTX_3090, RTX_5060_TI = ("RTX 3060", 11800), ("RTX 3090", 23800), ("RTX 5060 Ti 16GB", 15700)
+
+
+def job_for(model, cards, **request):
+    return prepare_job(f"example:{model}", rig_of(*cards, ram=512 * GIB), Request(**request), Engine())
+
+
+def require_room_for_the_driver(plan, **how):
+    """Return each card's room. A card would have enough of it even if the plan had filled it to the last byte."""
+    assert plan.fits
+    assert plan.verified
+    found = rooms(plan, load(plan, **how))
+    assert min(room.kept for room in found) >= DRIVER_BYTES
+    return found
+
+
+@pytest.mark.parametrize(
+    ("model", "cards", "asked"),
+    [
+        pytest.param("kimi-k2.5", [P40] * 8, {"context": 32768, "goal": Goal.AGENT}, id="a large ubatch on Pascal"),
+        pytest.param("kimi-k2.5", [RTX_3090] * 2, {"context": 65536}, id="page tables for pinned experts"),
+        pytest.param("qwen3-235b", [RTX_3090, P40], {"goal": Goal.AGENT}, id="uploaded experts"),
+        pytest.param("llama-3-8b", [P100], {"context": "max", "parallel": 16}, id="a converted output matrix"),
+        pytest.param("gemma-3-27b:Q2_K", [V100], {"context": 1024, "parallel": 9}, id="a converted tied output"),
+        pytest.param("llama-3-8b:BF16", [P40], {"context": 2048, "parallel": 9}, id="BF16 on a card without it"),
+        pytest.param("qwen3-30b:F16", [RTX_3060], {"ubatch": 2048}, id="experts sorted by the host"),
+        pytest.param("llama-3.3-70b", [RTX_3090] * 3, {"split_mode": "layer", "cache_type": "q8_0"}, id="pipelined"),
+        pytest.param("llama-3.3-70b", [P100] * 4, {"split_mode": "tensor", "parallel": 9}, id="tensor split"),
+    ],
+)
+def test_a_plan_leaves_the_driver_its_share_and_keeps_little_idle(model, cards, asked):
+    found = require_room_for_the_driver(plan_job(job_for(model, cards, **asked)))
+    assert max(room.kept for room in found) <= MOST_IDLE_BYTES
+
+
+@pytest.mark.parametrize("by_server", [False, True], ids=["virtual cards", "llama-server"])
+@pytest.mark.parametrize(
+    ("model", "cards", "asked"),
+    [
+        pytest.param("qwen3.8-27b", [RTX_5060_TI] * 2, {"mtp": True, "split_mode": "tensor"}, id="both levers"),
+        pytest.param("qwen3.8-27b:Q2_K", [P100], {"mtp": True, "parallel": 4}, id="drafts for many users"),
+        pytest.param("qwen3.8-flash-next", [RTX_3090] * 2, {"mtp": True, "ubatch": 4096}, id="residual streams"),
+        pytest.param("llama-3.3-70b", [RTX_3090, P40], {"draft": "example:llama-3-8b:Q2_K"}, id="a draft model"),
+    ],
+)
+def test_a_plan_that_drafts_serves_all_its_users(model, cards, asked, by_server):
+    job = job_for(model, cards, context=8192, **asked)
+    plan = plan_job(for_the_server(job) if by_server else job)
+    assert plan.counted_by == ("llama-server" if by_server else "llama-cpp-python")
+    assert plan.launch.settings.draft_tokens
+    require_room_for_the_driver(plan)
+
+
+def test_a_model_whose_mtp_aborts_the_server_gets_a_plan_that_serves():
+    plan = plan_job(job_for("deepseek-v4-flash", [("H100", 80000)] * 3, context=2048))
+    require_room_for_the_driver(plan, served=True)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_random_plan_leaves_the_driver_its_share(seed):
+    require_room_for_the_driver(random_plan(seed))
+
+
+def test_without_the_allowance_the_server_takes_more_than_the_card_has():
+    plan = plan_job(job_for("llama-3-8b", [P100], context="max", parallel=16, margin=512 * MIB))
+    assert load(plan, served=True).peaks["CUDA0"] > plan.devices[0].needed_bytes
+
+
+def test_a_launch_that_the_engine_refuses_is_no_load():
+    plan = plan_job(job_for("llama-3-8b", [P40]))
+    with pytest.raises(LoadError, match="--no-such-flag"):
+        load(replace(plan, launch=replace(plan.launch, extra_args=("--no-such-flag",))))
+
+
+def whole_on_one_card(model, card, counter, settings, rules=()):
+    placement = place(model, ["CUDA0"], ["CUDA0"] * (len(model.layers) + 1), rules)
+    return assess(Job(model, rig_of(card)), Launch(placement, settings), counter)
+
+
+@pytest.mark.parametrize("ubatch", [512, 4096])
+@pytest.mark.parametrize("card", [P100, P40, RTX_3090], ids=lambda card: card[0])
+def test_the_scratch_allowance_is_the_real_pool_and_little_more(counter, card, ubatch):
+    settings = Settings(8192, 1, 1, batch=ubatch, ubatch=ubatch)
+    plan = whole_on_one_card(example("qwen3-30b"), card, counter, settings, [Rule("exps", HOST)])
+    roles = roles_by_device(plan.job.model, plan.job.rig, plan.launch)["CUDA0"]
+    scratch = allowance_by_cause(plan.job, settings, plan.job.rig.gpus[0], roles, 0).scratch
+    assert 0 <= scratch - load(plan).pools["CUDA0"] <= 80 * MIB
+
+
+def test_weights_that_cuda_cannot_multiply_are_counted_with_their_work_on_the_cpu(counter):
+    model = build(families.llama(Size(width=2048, feed_forward=8192, heads=16, head_size=128)), "TQ2_0")
+    plan = whole_on_one_card(model, RTX_3090, counter, Settings(2048, 1, 1))
+    real = load(plan).buffers
+    for use in plan.devices:
+        assert use.compute_bytes == pytest.approx(real[use.name].compute, abs=TOLERANCE)
+
+
+def test_a_table_that_is_read_from_disk_is_not_among_what_the_engine_pins():
+    plan = plan_job(job_for("qwen3.8-flash-next", [RTX_3090], mtp=False))
+    host = plan.devices[-1]
+    assert plan.launch.settings.load_mode == "none"
+    assert load(plan).pinned == pytest.approx(host.weights_bytes + host.compute_bytes, rel=0.01)
+
+
+def test_virtual_cards_have_cudas_buffers_for_every_architecture(counter):
+    models = architecture_models()
+    assert len(models) >= 150
+    assert [path.stem for path in models if largest_difference(path, "RTX 3090", counter) > TOLERANCE] == []
