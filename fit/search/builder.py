@@ -52,6 +52,7 @@ class LayoutBuilder:
         self._packed = self.fastest_first
         if self._paging:  # a copy in shared RAM cannot be paged, so such a card holds only what stays with its layers
             self._packed = [name for name in self.fastest_first if not rig.gpu(name).copies_mapped_weights]
+        self._has_cache = bool(options.cache_share or options.settings.moe_cache)
         self._builds = 0
         self._latest: FfnCounts = {}  # the next layout is likely to give the devices the same roles
         self._cpu_share: float | None = None
@@ -86,7 +87,7 @@ class LayoutBuilder:
 
         A card is filled before the next is looked at, so a group that it cuts may cost more splits than it saves.
         """
-        if len(self.options.order) < 2 or self.options.pipelined:
+        if len(self.options.order) < 2 or self.options.pipelined or self._has_cache:
             return layout
         return min(layout, self._packed_for(layout.split, layout.ffn, Method.WHOLE_GROUPS), key=score_of)
 
@@ -98,14 +99,15 @@ class LayoutBuilder:
         layers = self._layers(split)
         if self.options.pipelined:
             return self._scored(split, layers, self._packer.at_home(layers), 0)
+        method = Method.CACHEABLE if self._has_cache else Method.OWN_FIRST
         layouts = []
-        if self._cards_may_hold_all(layers):
-            layouts.append(self._packed_for(split, {}, Method.OWN_FIRST))
+        if self._cards_may_hold_all(layers) and not self.options.cache_share:
+            layouts.append(self._packed_for(split, {}, method))
         if not (layouts and layouts[0].score.fits):
-            layouts.append(self._packed_for(split, self._latest, Method.OWN_FIRST))
+            layouts.append(self._packed_for(split, self._latest, method))
             self._latest = layouts[-1].ffn
-        if self._one_matrix_matters(layouts[-1]):
-            layouts += [self._packed_for(split, {}, method) for method in Method]
+        if not self._has_cache and self._one_matrix_matters(layouts[-1]):
+            layouts += [self._packed_for(split, {}, method) for method in Method if method is not Method.CACHEABLE]
         return min(layouts, key=score_of)
 
     def _one_matrix_matters(self, layout: Layout) -> bool:
@@ -160,6 +162,10 @@ class LayoutBuilder:
             serving = served
         return self._scored(split, layers, ffn, size)
 
+    @property
+    def may_fit_on_cards(self) -> bool:
+        return sum(map(self.capacity, self.options.order)) >= self.layer_bytes + self.movable.ffn_bytes
+
     def _served(self, ffn: FfnCounts) -> list[str]:
         return list(dict.fromkeys(group.device for group in cacheable(self.movable, ffn)))
 
@@ -167,8 +173,7 @@ class LayoutBuilder:
         """Return the user's size, or else the options' share of the largest that the cards and RAM have room for."""
         if not self.options.cache_share:
             return self.options.settings.moe_cache
-        total_layers = sum(len(layers[name]) for name in serving)
-        largest = min((room[name] * total_layers // len(layers[name]) for name in serving), default=0)
+        largest = _largest_cache(layers, room, serving)
         if not self._paging:  # the experts that it pushes out must fit somewhere
             unpackable = len(self.options.order) * self._packer.largest_group // 3
             largest = min(largest, sum(room.values()) - self.movable.ffn_bytes - unpackable)
@@ -178,18 +183,24 @@ class LayoutBuilder:
         self._builds += 1
         roles = self._roles.of_those_in_use(layers, ffn)
         held = self._held(layers, ffn, roles)
+        room = {name: self._free[name] - held[name] - self.overheads.need(name, roles[name]) for name in roles}
         seconds = self.costs.seconds(layers, ffn)
-        idle_cache = 0
-        if moe_cache:
-            groups = cacheable(self.movable, ffn)
-            held.update(_cache_by_card(moe_cache, layers, self._served(ffn)))
-            seconds += self._cache_seconds(layers, ffn, moe_cache)
-            if HOST in layers:
-                idle_cache = max(0, moe_cache - sum(group.host_bytes for group in groups))
-        if self.options.pipelined and len(layers) > 1:
+        if self.options.pipelined:
             seconds -= self.costs.pipelining(layers)
 
-        room = {name: self._free[name] - held[name] - self.overheads.need(name, roles[name]) for name in roles}
+        idle_cache = 0
+        if self._has_cache:
+            cacheable_bytes = sum(group.host_bytes for group in cacheable(self.movable, ffn))
+            serving = self._served(ffn)
+            if self.options.cache_share:  # it gets all the room that the packing has left
+                moe_cache = min(cacheable_bytes, _largest_cache(layers, room, serving)) // MIB * MIB
+            elif HOST in layers:
+                idle_cache = max(0, moe_cache - cacheable_bytes)
+            for name, size in _cache_by_card(moe_cache, layers, serving).items():
+                held[name] += size
+                room[name] -= size
+            seconds += self._cache_seconds(layers, ffn, moe_cache)
+
         room[HOST] -= sum(self._free[name] - room[name] for name in self._sharing_ram if name in room)
         ram_shortfall = max(0, -room[HOST])
         if self._paging:
@@ -239,3 +250,8 @@ def _cache_by_card(size: int, layers: Layers, serving: list[str]) -> dict[str, i
     """Return each card's part of the expert cache, which the engine splits by `-ts`."""
     total_layers = sum(len(layers[name]) for name in serving)
     return {name: size * len(layers[name]) // total_layers for name in serving}
+
+
+def _largest_cache(layers: Layers, room: Mapping[str, int], serving: list[str]) -> int:
+    total_layers = sum(len(layers[name]) for name in serving)
+    return max(0, min((room[name] * total_layers // len(layers[name]) for name in serving), default=0))

@@ -28,10 +28,12 @@ from fit.speed.workload import workload_for
 from fit.units import MIB, round_up
 
 _CLIMB_EFFORT = 3000  # in the units of LayoutBuilder.effort: about 20 ms
+_EFFORT_FOR_ALL_ORDERS = 10_000
+_ORDERS_KEPT = 3
 _SETTLING_EFFORT = 1500
 _NEARBY_EFFORT = 400
 _ROUNDS = 12
-_CACHE_SHARES = (1.0, 0.75, 0.5, 0.25)
+_CACHE_SHARES = (1.0, 0.5, 0.75, 0.25)
 _STREAM_SLACK = 1.5  # making room for the smallest cache sends more layers' experts to RAM
 
 
@@ -49,11 +51,11 @@ class LayerSearch(Descent):
         self._layouts: dict[Options, Layout] = {}
 
     def first_options(self) -> Iterator[Options]:
-        yield from self._in_every_order(self._settings)
+        yield from self._in_orders(self._settings, self._orders)
 
     def leanest_options(self) -> Iterator[Options]:
         settings = leanest(self._job, self._settings)
-        yield from (options for options in self._in_every_order(settings) if not options.pipelined)
+        yield from (options for options in self._in_orders(settings, self._orders) if not options.pipelined)
 
     def nearby_options(self, best: Candidate) -> Iterator[Options]:
         options = best.options
@@ -61,19 +63,23 @@ class LayerSearch(Descent):
             yield options.with_settings(settings)
             if options.pipelined and settings.draft_tokens != options.settings.draft_tokens:
                 yield replace(options, settings=settings, pipelined=False)
-        for other in self._in_every_order(options.settings):
+        for other in self._in_orders(options.settings, self._best_orders()):
             yield other if other.pipelined or not other.order else replace(other, cache_share=options.cache_share)
         yield from self._pipelined_or_not(options)
         yield from self._with_other_caches(options)
 
-    def hope(self, options: Options, best: Candidate | None) -> Score:
+    def hope(self, options: Options, best: Candidate | None) -> Score | None:
         builder = self._builder(options)
+        if options.pipelined and not builder.may_fit_on_cards:
+            return None
         if known := self._layouts.get(options):
             layout = climb(builder, builder.lay_out(known.split), _NEARBY_EFFORT, step=1)
         elif like := self._most_like(options, best):
             layout = best_from(builder, [like.split, *starts(builder)], _NEARBY_EFFORT)
         else:
-            layout = best_from(builder, starts(builder), _CLIMB_EFFORT)
+            layout = best_from(
+                builder, starts(builder), min(_CLIMB_EFFORT, _EFFORT_FOR_ALL_ORDERS // max(1, len(self._orders)))
+            )
         self._layouts[options] = layout
         return _reluctant(options, layout)
 
@@ -132,7 +138,7 @@ class LayerSearch(Descent):
     def _most_like(self, options: Options, best: Candidate | None) -> Layout | None:
         """Return a layout whose split suits the same cards in the same order, the best candidate's if it can be."""
         for other in (best.options, *self._layouts) if best else self._layouts:
-            if other.order == options.order and other.pipelined == options.pipelined:
+            if _family(other) == _family(options):
                 return self._layouts[other]
         return None
 
@@ -150,8 +156,12 @@ class LayerSearch(Descent):
         fresh = best_from(builder, starts(builder), _CLIMB_EFFORT)
         return min(nearby, fresh, key=score_of)
 
-    def _in_every_order(self, settings: Settings) -> Iterator[Options]:
-        for order in self._orders:
+    def _best_orders(self) -> list[tuple[str, ...]]:
+        ranked = sorted(self._layouts, key=lambda options: self._layouts[options].score)
+        return list(dict.fromkeys(options.order for options in ranked if options.order))[:_ORDERS_KEPT]
+
+    def _in_orders(self, settings: Settings, orders: list[tuple[str, ...]]) -> Iterator[Options]:
+        for order in orders:
             if self._may_pipeline(order):
                 yield Options(settings, order, pipelined=True)
             yield Options(settings, order)
@@ -230,6 +240,11 @@ class LayerSearch(Descent):
     def _launch(self, options: Options, layout: Layout) -> Launch:
         min_batch = self._packer(options).costs.settings.op_offload_min_batch
         return launch_of(self._job, options, self._movable(options.settings), layout, min_batch)
+
+
+def _family(options: Options) -> tuple[object, ...]:
+    """Return what is the same for options that suit the same split."""
+    return options.order, options.pipelined, bool(options.cache_share)
 
 
 def _reluctant(options: Options, layout: Layout) -> Score:

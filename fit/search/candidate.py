@@ -10,9 +10,11 @@ from fit.search.layout import Options, Score
 from fit.speed.prediction import workload_seconds
 from fit.speed.workload import workload_for
 
-# A launch must be faster than a plainer one by these factors. A lever's gain must be beyond the speed model's error.
-_LEVER = 1.05
-_EXPERT_CACHE = 1.15  # its gain is known less well than the other levers': see docs/speed.md
+# A launch must be faster than a plainer one by these factors.
+# llama.cpp calls the first two experimental, and a smaller gain than this is within the speed model's error.
+_EXPERT_CACHE = 1.05
+_TENSOR_SPLIT = 1.05
+_DRAFTING = 1.015
 # Both of these slow down long prompts, which a goal's own workload may not have.
 _SMALL_UBATCH = 1.01
 _NOT_PIPELINED = 1.005
@@ -43,9 +45,10 @@ def reluctance(settings: Settings, cards: int, *, pipelined: bool) -> float:
     factor = 1.0
     if settings.moe_cache:
         factor *= _EXPERT_CACHE
-    for lever in (settings.draft_tokens, settings.split_mode == "tensor"):
-        if lever:
-            factor *= _LEVER
+    if settings.split_mode == "tensor":
+        factor *= _TENSOR_SPLIT
+    if settings.draft_tokens:
+        factor *= _DRAFTING
     if settings.ubatch < USUAL_UBATCH:
         factor *= _SMALL_UBATCH
     if cards > 1 and not pipelined:

@@ -19,6 +19,7 @@ class Method(Enum):
 
     OWN_FIRST = auto()  # the matrices of a card's own layers, which cost no graph split there
     WHOLE_GROUPS = auto()  # the same, but no part of a group without the rest
+    CACHEABLE = auto()  # as WHOLE_GROUPS to the end, since the expert cache serves only groups that are whole in RAM
     MOST_BYTES = auto()  # whatever leaves least room unused
     MOST_BYTES_SLOWEST_FIRST = auto()
 
@@ -50,11 +51,12 @@ class Packer:
         """Return the placements that save most time in this room. If RAM is short, cards take more, even at a loss."""
         left = dict(room)
         ffn: Counter[FfnPlacement] = Counter()
-        keeping_own = fastest_first if method in (Method.OWN_FIRST, Method.WHOLE_GROUPS) else ()
+        keeping_own = fastest_first if method not in (Method.MOST_BYTES, Method.MOST_BYTES_SLOWEST_FIRST) else ()
+        whole_groups = method in (Method.WHOLE_GROUPS, Method.CACHEABLE)
         for device, held in layers.items():
             counts = tuple(shape.count_in(held) for shape in self._shapes)
             own_room = left[device] if device in keeping_own else 0
-            own, taken = self._own_groups(device, counts, own_room, method is Method.WHOLE_GROUPS)
+            own, taken = self._own_groups(device, counts, own_room, whole_groups)
             ffn.update(own)
             left[device] -= taken
             left[HOST] -= sum(count * shape.size for count, shape in zip(counts, self._shapes, strict=True)) - taken
@@ -62,7 +64,7 @@ class Packer:
             for card in fastest_first if method is Method.MOST_BYTES else reversed(fastest_first):
                 self._take_from_ram(ffn, left, card, left[card])
         for card in fastest_first:
-            self._fill(ffn, left, card)
+            self._fill(ffn, left, card, whole_groups=method is Method.CACHEABLE)
         for card in fastest_first:
             if left[HOST] < 0 and card not in self._sharing_ram:
                 self._take_from_ram(ffn, left, card, min(left[card], self.largest_group - left[HOST]))
