@@ -59,7 +59,14 @@ class DryRunner:
         parts = {
             part: {device: Breakdown(*row) for device, row in rows.items()} for part, rows in answer["counts"].items()
         }
-        return Counts(**parts, fusion=answer["fusion"], verified=True, refused_attention=answer["refused_attention"])
+        return Counts(
+            main=parts["main"],
+            draft=parts.get("draft", {}),
+            projector=parts.get("projector", {}),
+            fusion=answer["fusion"],
+            verified=True,
+            refused_attention=answer["refused_attention"],
+        )
 
     def _require_bindings(self) -> Bindings:
         if self._bindings is None:

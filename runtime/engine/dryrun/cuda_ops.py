@@ -104,7 +104,7 @@ class CudaOps:
 
     def _rotates(self, op: Tensor) -> bool:
         contiguous = self._is_packed(_at(op.src[0])) and self._library.ggml_is_contiguous_2(op.src[0])
-        return contiguous and self._reads(op, *_FLOATS)
+        return bool(contiguous) and self._reads(op, *_FLOATS)
 
     def _looks_up(self, op: Tensor) -> bool:
         table = _at(op.src[0])
