@@ -188,3 +188,26 @@ def test_attention_that_cuda_cannot_run_is_reported(tmp_path):
         "no-flash-attention" in codes(checked(f"-m {path} -c 512 -fa {fa}", ("P40", 9000))) for fa in ("auto", "off")
     ]
     assert said == [True, False]
+
+
+def test_the_engine_that_counts_gets_none_of_a_files_libraries(cli, llama_server, tiny_model, tmp_path):
+    wrapper, script = tmp_path / "llama-server", tmp_path / "start.sh"
+    wrapper.write_text(f'#!/bin/sh\necho "[$LD_AUDIT]" >> {tmp_path}/seen\nexec {llama_server} "$@"\n')
+    wrapper.chmod(0o755)
+    script.write_text(f"LD_AUDIT=/theirs.so llama-server -m {tiny_model('plain')} -c 512")
+    plan = report(
+        cli("check", "--script", script, "--gpu", "none", "--ram", "16GiB", "--llama-server", wrapper, "--json")
+    )
+    assert plan["counted_by"] == "llama-server"
+    assert set((tmp_path / "seen").read_text().split()) == {"[]"}
+    assert plan["env"] == {"LD_AUDIT": "/theirs.so"}
+    assert plan["better"]["command"].startswith("LD_AUDIT=/theirs.so")
+
+
+def test_this_machines_config_file_is_counted(cli, tiny_model, tmp_path):
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp" / "config.ini").write_text("prompt = hi\n[*]\nc = 768\ncache-ram = 0\n[other]\nc = 256\n")
+    result = cli(
+        "check", "--no-verify", "--json", "--", "-m", tiny_model("plain"), env={"XDG_CONFIG_HOME": str(tmp_path)}
+    )
+    assert report(result)["context"] == 768

@@ -47,6 +47,11 @@ def variable_findings(variables: Mapping[str, str], rig: Rig) -> Iterator[Findin
         yield warning(Code.MANAGED_MEMORY, message, "Leave it out, and place the overflow with -ot.")
 
 
+def counting_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return those that the engine may count under. Others, such as LD_PRELOAD, could have it run a file's code."""
+    return {name: value for name, value in kept_variables(variables).items() if name.startswith("GGML_CUDA_")}
+
+
 def kept_variables(variables: Mapping[str, str]) -> dict[str, str]:
     """Return those that a better command should still run under. Options' variables have become flags."""
     dropped = {MANAGED_MEMORY, *option_variables()}

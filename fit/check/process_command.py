@@ -56,9 +56,9 @@ def command_of(process: Process, engine: Engine, *, has_stand_in: bool = False) 
             raise cannot_know("".join(use.values), f"is the value of {use.spelling}")
     known = [use for use in given if not (use.name in _THREADS and is_unknown(use.value))]
     written = [replace(use, values=tuple(map(as_written, use.values))) for use in known]
-    command = read_given(written, process.variables, engine)
+    command = read_given([*process.defaults, *written], process.variables, engine)
     findings += [finding for finding in command.findings if _applies(finding, process, engine)]
-    return replace(command, findings=(*findings, *_unknown_values(open_ended)))
+    return replace(command, given=tuple(written), findings=(*findings, *_unknown_values(open_ended)))
 
 
 def _with_threads(given: Given) -> Given:

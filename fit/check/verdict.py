@@ -8,6 +8,7 @@ from fit.check.files.process import Process
 from fit.codes import Code
 from fit.findings import Finding, Severity
 from fit.hardware.rig import HOST, Rig
+from fit.job import Job
 from fit.llamacpp.read_args import Command
 from fit.plan import Plan
 from fit.stack import Member, Stack, context_bytes
@@ -21,6 +22,7 @@ class Checked:
 
     process: Process
     command: Command
+    job: Job  # for counting: unlike the plan's, it has only those of the launch's variables that are harmless
     plan: Plan
     rig_names: Mapping[str, str]  # for each card that it sees, what the whole rig calls it
 
@@ -42,7 +44,7 @@ class Checked:
 @dataclass(frozen=True)
 class Verdict:
     checks: tuple[Checked, ...]
-    stack: Stack  # of the sets of models that can be loaded at once, the one with the least room
+    stack: Stack  # of the sets of models that can be loaded at once, the one with the least room; of several, if any
     sets: int  # how many there are
 
     @property
@@ -77,9 +79,7 @@ def verdict_on(
             totals.update(needs[place])
         return max((total - contexts[name]) / max(1, free[name]) for name, total in totals.items())
 
-    largest = [places for places in together if len(places) > 1 or len(together) < 2] or together
-    tightest = max(together, key=fullest)
-    if fullest(tightest) <= 1:  # all fit, and a set of several says more than a model alone
-        tightest = max(largest, key=fullest)
+    shared = [places for places in together if len(places) > 1]  # a model alone has its own plan to speak for it
+    tightest = max(shared or together, key=fullest)
     stack = Stack(rig, tuple(members[place] for place in tightest), tuple(findings))
     return Verdict(tuple(checks), stack, len(together))

@@ -64,19 +64,21 @@ def _check(
     from rigfit.views.check import show_check, show_several
     from runtime.check.better import improve
     from runtime.check.judging import StandIns, check
-    from runtime.check.opening import Disk, open_launch_file
+    from runtime.check.opening import Disk, open_launch_file, with_configs
 
     if bool(args) == (script is not None):
         raise InputError(
             "Give either --script FILE, or llama-server's arguments: rigfit check -- -m model.gguf -ngl 99"
         )
     wishes = request.resolve()
-    described = rig.gpu or rig.rig_file  # this shell's masks are for this machine's cards
+    described = rig.gpu or rig.rig_file  # then this machine's masks and config.ini do not apply
     variables = {name: value for name, value in os.environ.items() if not (described and name in CARD_VARIABLES)}
     if script is None:
         launches = read_words(args or (), variables, Disk(), entry)
     else:
         launches = open_launch_file(script, variables, entry)
+    if not described:
+        launches = with_configs(launches)
 
     def find_rig(servers: Sequence[str]) -> Rig:
         return replace(rig, rpc=list(dict.fromkeys([*servers, *(rig.rpc or ())]))).resolve(llama_server)

@@ -24,7 +24,13 @@ from rigfit.views.stack import stack_tables
 
 _LONGEST_FLAG = 32  # in the list of changes; the command has it whole
 _IN_THE_VERDICT = (Code.DOES_NOT_FIT, Code.FIT_WOULD_CHANGE)
-_NOTES_UP_FRONT = (Code.CARDS_HIDDEN, Code.CONTEXT_PER_SLOT, Code.UNKNOWN_VALUE, Code.LOADED_TOGETHER)
+_NOTES_UP_FRONT = (
+    Code.SYSTEM_CONFIG,
+    Code.CARDS_HIDDEN,
+    Code.CONTEXT_PER_SLOT,
+    Code.UNKNOWN_VALUE,
+    Code.LOADED_TOGETHER,
+)
 
 
 def show_check(checked: Checked, offer: Offer | None, *, explain: bool, shell: Shell) -> None:
@@ -168,11 +174,13 @@ def _verdict_on_several(verdict: Verdict) -> Text:
     count, names = len(verdict.checks), [member.name for member in verdict.stack.members]
     if verdict.sets == 1:
         subject = f"{count} models, loaded together"
-    elif len(names) == 1 and verdict.sets == count:
+    elif len(names) == 1:
         subject = f"{count} models, loaded one at a time"
     else:
-        subject = f"{count} models. Of those that are loaded together, {', '.join(names)} leave the least room"
+        subject = f"{count} models, of which {' and '.join(names)} are the largest set that is loaded together"
     if not verdict.starts:
         return Text.assemble(("Will not start as it is written", "bold red"), plain(f": {subject}"))
+    if too_large := [checked.process.name for checked in verdict.checks if not checked.plan.fits]:
+        subject += f". Even alone, there is no room for {', '.join(too_large)}"
     word = ("Fits", "bold green") if verdict.fits else ("Does not fit", "bold red")
     return Text.assemble(word, plain(f" ({_basis(verdict.verified)}): {subject}"))

@@ -7,12 +7,11 @@ from dataclasses import replace
 from fit.check.editing import SAVED_STATE, TUNING, Change, Flags, edited, mends, planners_flags
 from fit.check.environment import option_variables
 from fit.check.offer import Offer, request_keeping
-from fit.check.process_command import is_written_for_fork
+from fit.check.process_command import command_of, is_written_for_fork
 from fit.check.verdict import Checked
 from fit.hardware.devices import with_only
 from fit.hardware.rig import HOST, Rig
 from fit.launch import NumaPolicy
-from fit.llamacpp.read_args import read_command
 from fit.llamacpp.settings import variables_for
 from fit.plan import Plan
 from fit.request import Request
@@ -41,7 +40,7 @@ def improve(checked: Checked) -> Offer | None:
 
 def _planned(checked: Checked, request: Request) -> Offer | None:
     """The planner does not know every setting of the user's. So its answer is counted with them, and corrected."""
-    command, job = checked.command, checked.plan.job
+    command, job = checked.command, checked.job
     rig = job.rig
     if command.devices is not None or command.split_mode == "none":
         rig = with_only(rig, [gpu for gpu in rig.gpus if gpu.name in checked.plan.launch.placement.devices])
@@ -89,11 +88,13 @@ def _offer(checked: Checked, flags: Flags, numa: NumaPolicy, added: dict[str, st
         changes.append(Change("", " ".join(numa.prefix)))
     variables = {name: value for name, value in process.variables.items() if name not in option_variables()} | added
     process = replace(process, words=(*process.start, *edit.arguments), variables=variables, numa=numa, findings=())
-    command = read_command(edit.arguments, variables, old.job.engine)
+    command = command_of(process, old.job.engine)
     inherited = sorted(given.spelling for given in checked.command.given if given.spelling in os.environ)
     unset = tuple(name for name in inherited if name.startswith("LLAMA_ARG_") and not process.container)
     after = (
-        assess_command(process, command, old.job, checked.rig_names) if changes else replace(checked, process=process)
+        assess_command(process, command, checked.job, checked.rig_names)
+        if changes
+        else replace(checked, process=process)
     )
     return Offer(checked, after, tuple(changes), unset)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from fit.check.cards import CARD_VARIABLES, VISIBLE, seen_by
 from fit.check.command_launch import gpus_in_use, launch_of
-from fit.check.environment import kept_variables, variable_findings
+from fit.check.environment import counting_variables, kept_variables, variable_findings
 from fit.check.files.launch_file import Launches
 from fit.check.files.process import Process
 from fit.check.files.unknown import as_written, is_unknown
@@ -74,7 +74,7 @@ def check(
 def _checked(process: Process, command: Command, source: str, rig: Rig, engine: Engine, request: Request) -> Checked:
     named = [*(command.devices or ()), *(rule.buffer for rule in command.overrides if rule.buffer != "CPU")]
     sight = seen_by(process, rig, {device_backend(name) for name in named})
-    variables = kept_variables(_own_variables(process)) | dict(sight.rig.env)
+    variables = counting_variables(_own_variables(process)) | dict(sight.rig.env)
     rig = with_cores(replace(sight.rig, env=tuple(variables.items())), command.threads)
     request = replace(
         request,
@@ -101,7 +101,9 @@ def assess_command(process: Process, command: Command, job: Job, rig_names: Mapp
     names_fork = any(finding.code == Code.FORK for finding in own)
     counted = [finding for finding in plan.findings if not (names_fork and finding.code == Code.FORK)]
     findings = tuple(dict.fromkeys((*own, *review(command, plan), *counted)))
-    return Checked(process, command, replace(plan, findings=findings), rig_names)
+    shown = kept_variables(_own_variables(process)) | dict(job.rig.env)
+    shown_job = replace(plan.job, rig=replace(plan.job.rig, env=tuple(shown.items())))
+    return Checked(process, command, job, replace(plan, job=shown_job, findings=findings), rig_names)
 
 
 def _own_variables(process: Process) -> dict[str, str]:

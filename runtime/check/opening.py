@@ -6,15 +6,18 @@ import os
 import re
 import stat
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from fit.check.files.launch_file import Launches, read_launch_file
 from fit.check.files.reading import MOST_FILE_BYTES
+from fit.check.files.router import with_config
 from fit.llamacpp.engine import Engine
 from gguf_tools.errors import InputError
 from runtime.presets.export import Format, export
 from runtime.presets.restore import saved_plan
 from runtime.presets.store import open_preset
+from runtime.serve.inherited import SYSTEM_CONFIG
 
 _LOADS_PRESET = re.compile(r"""^\w+ = rigfit\.load\((['"].*['"])\)\s*$""", re.MULTILINE)
 
@@ -56,6 +59,19 @@ def open_launch_file(path: str, variables: Mapping[str, str], entry: str | None 
         return read_launch_file(text, str(Path(path).absolute()), variables, Disk(), entry)
     except InputError as problem:
         raise InputError(f"{path}: {problem}") from None
+
+
+def with_configs(launches: Launches) -> Launches:
+    """Return the launches as they are on this machine, under llama.cpp's config.ini files (common/arg.cpp)."""
+    home = os.environ.get("APPDATA" if os.name == "nt" else "XDG_CONFIG_HOME") or "~/.config"
+    for path in (str(SYSTEM_CONFIG), f"{home}/llama.cpp/config.ini"):
+        source = Disk().read(path) or ""
+        try:
+            servers = tuple(with_config(server, path, source) for server in launches.servers)
+        except InputError as problem:
+            raise InputError(f"{path}: {problem}") from None
+        launches = replace(launches, servers=servers)
+    return launches
 
 
 def _preset_script(text: str) -> str | None:

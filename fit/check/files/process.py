@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from fit.findings import Finding
 from fit.launch import NumaPolicy
+from fit.llamacpp.options import Given
 
 _ABSOLUTE = re.compile(r"[/\\~\ufdd0]|[A-Za-z]:")
 
@@ -43,6 +44,7 @@ class Process:
     cards: CardAccess = CardAccess()
     ram_limit: int | None = None
     inline_files: Mapping[str, str] = field(default_factory=dict)  # by path: those whose text the launch file holds
+    defaults: tuple[Given, ...] = ()  # from llama.cpp's config.ini, which it reads before its variables and flags
     findings: tuple[Finding, ...] = ()
 
     @property

@@ -20,6 +20,7 @@ from fit.llamacpp.options import (
     from_variables,
     negated_variable,
 )
+from fit.llamacpp.read_args import memory_options
 from fit.llamacpp.values import Values
 from gguf_tools.errors import InputError
 
@@ -87,7 +88,19 @@ def _child(router: Process, name: str, preset: Preset) -> Process:
     return replace(router, words=(*router.start, *words), variables=variables, name=name)
 
 
-def read_ini(source: str) -> dict[str, Preset]:
+def with_config(process: Process, path: str, source: str) -> Process:
+    """Return the process with what a config.ini sets for every model, as far as that bears on memory."""
+    sections = read_ini(source, lenient=True)
+    options = [given for name in ("*", "default") for given in sections.get(name, {}).values()]
+    defaults = [given for given in options if given.spelling and given.name in memory_options()]
+    if not defaults or process.container:
+        return process
+    message = f"{path} sets {', '.join(given.name for given in defaults)} for every model, and that is counted."
+    findings = (*process.findings, Finding(Code.SYSTEM_CONFIG, message))
+    return replace(process, defaults=(*process.defaults, *defaults), findings=findings)
+
+
+def read_ini(source: str, *, lenient: bool = False) -> dict[str, Preset]:
     """Return each section's options. There is no quoting, and `;` or `#` starts a comment anywhere."""
     sections: dict[str, Preset] = {"default": {}}
     section = sections["default"]
@@ -95,6 +108,8 @@ def read_ini(source: str) -> dict[str, Preset]:
         if header := _HEADER.fullmatch(line):
             section = sections[header[1].strip()] = {}
         elif pair := _PAIR.fullmatch(line):
+            if lenient and pair[1] not in _keys():  # config.ini is for all of llama.cpp's programs
+                continue
             section |= _option(pair[1], pair[2].strip(" \t"), number)
         elif line.strip(" \t")[:1] not in ("", ";", "#"):
             raise InputError(
