@@ -90,6 +90,11 @@ def test_numactl(prefix, policy):
     assert read_words(f"{prefix} llama-server -m 0".split(), {}, Folder({})).servers[0].numa == policy
 
 
+@pytest.mark.parametrize("words", [["-m", "a"], ["./my-build", "-m", "a"], ["llama-server -m a"], ["-m a -m b"]])
+def test_a_command_on_the_command_line(words):
+    assert read_words(words, {}, Folder({})).servers[0].arguments[:2] == ("-m", "a")
+
+
 def test_only_exported_variables_reach_the_server():
     process = server("export A=1 B=2\nGGML_CUDA_P2P=1\nC=3; export C\nunset B HOME\nD=4 env E=5 llama-server -m a")
     assert process.variables == {"A": "1", "C": "3", "D": "4", "E": "5"}

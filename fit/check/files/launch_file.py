@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fit.check.files.follow import servers_of
+from fit.check.files.follow import is_server, servers_of
 from fit.check.files.formats import read_file
 from fit.check.files.process import Process, Started, base_name, folder_of
 from fit.check.files.reading import Files, Reading
 from fit.check.files.unknown import RESERVED, as_written
-from fit.check.files.wrappers import FOR_THE_SERVER, with_assignments
+from fit.check.files.wrappers import FOR_THE_SERVER, is_wrapper, with_assignments
 from fit.codes import Code
 from fit.findings import Finding
 from fit.llamacpp.options import from_arguments
@@ -41,10 +41,16 @@ def read_launch_file(
 
 def read_words(words: Sequence[str], variables: Mapping[str, str], files: Files, entry: str | None = None) -> Launches:
     """Read a command that a shell has already split: the arguments alone, or with all that comes before them."""
+    if len(words) == 1 and " -" in words[0]:  # the whole command, in quotes
+        text = f"llama-server {words[0]}" if words[0].startswith("-") else words[0]
+        return read_launch_file(text, "./command", variables, files, entry)
     process, rest = with_assignments(Process(variables=variables), words)
     if not rest or not rest[0][:1].isascii() or rest[0].startswith("-"):
         rest = ["llama-server", *rest]
-    return _launches(lambda: Started((replace(process, words=tuple(rest)),)), Reading(files, entry))
+    process = replace(process, words=tuple(rest))
+    if rest[1:2] in (["-m"], ["--model"], ["-hf"]) and not is_wrapper(process) and not is_server(process):
+        return Launches(_named([process]), ((0,),))  # a build under a name of the user's own
+    return _launches(lambda: Started((process,)), Reading(files, entry))
 
 
 def _launches(read: Callable[[], Started], reading: Reading) -> Launches:
