@@ -152,3 +152,9 @@ def test_a_rig_file_takes_a_backends_word_and_sockets(tmp_path):
     rig = resolve_rig(rig_file=str(path))
     assert names(rig) == ["MTL0"]
     assert len(rig.host.nodes) == 2
+
+
+@pytest.mark.parametrize(("gpu", "load_mode"), [("M4 Max", "mmap"), ("Strix Halo", "none")])
+def test_only_metal_computes_on_mapped_weights(gpu, load_mode):
+    plan = rigfit.plan("example:gpt-oss-120b", gpus=gpu, ram="128GB", verify=False)
+    assert plan.launch.settings.load_mode == load_mode

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from fit.hardware.numa import choose_numa
-from fit.hardware.rig import HOST
+from fit.hardware.rig import HOST, Backend
 from fit.job import Job
 from fit.launch import Launch, Settings
 from fit.llamacpp.overrides import rules_for
@@ -35,7 +35,10 @@ def with_host_settings(job: Job, launch: Launch, in_ram: int) -> Launch:
     uploads = has_weights_in_ram(placement) and first is not None and not job.rig.gpu(first).shares_ram
     placed = has_weights_in_ram(placement) and settings.numa.memory != "default"
     one_pool = any(job.rig.gpu(name).copies_mapped_weights for name in placement.devices)
-    return replace(launch, settings=with_load_mode(job, settings, copies=uploads or placed or one_pool))
+    # An older build gives Metal the whole mapping from its first tensor to its last, with those of the CPU in between.
+    on_metal = any(job.rig.gpu(name).backend is Backend.METAL for name in placement.devices)
+    spans = on_metal and job.engine.is_older and has_weights_in_ram(placement)
+    return replace(launch, settings=with_load_mode(job, settings, copies=uploads or placed or one_pool or spans))
 
 
 def with_threads(job: Job, settings: Settings, devices: tuple[str, ...], in_ram: int) -> Settings:
