@@ -100,6 +100,7 @@ def _main_pool(job: Job, settings: Settings, roles: DeviceRoles, kernels: Kernel
     outputs = settings.n_parallel * (1 + settings.draft_tokens)  # every user's draft is verified in one batch
     if job.request.logits_all or settings.embeddings:
         outputs = settings.ubatch_tokens
+    roles = replace(roles, blocks=frozenset(layer for layer in roles.blocks if not layer.nextn))
     pool = pool_bytes(job.model, settings, roles, kernels, min(outputs, settings.ubatch_tokens))
     for adapter in job.adapters:
         pool = max(pool, companion_pool_bytes(adapter, settings.ubatch_tokens, kernels))

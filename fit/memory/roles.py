@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -11,7 +11,7 @@ from fit.launch import Launch
 from fit.llamacpp.offload import prompt_device
 from fit.llamacpp.tensor_split import as_one_device, card_shares, is_tensor_split
 from fit.memory.weights import loaded_tensors
-from fit.memory.widths import is_block_matrix, widths
+from fit.memory.widths import feed_forward_kinds, is_block_matrix, widths
 from fit.placement import Placement
 from gguf_tools.model import Layer, Model, Role, Tensor
 
@@ -35,6 +35,7 @@ class DeviceRoles:
     uploaded_weights: int = 0  # copies of weights in RAM that it holds at once, to compute prompts with them
     uploads_blocks: bool = False  # it also computes prompts for blocks whose cache is in RAM
     pipelined: bool = False
+    kinds: frozenset[int] | None = None  # `feed_forward_kinds` that it multiplies; None: any within `feed_forward`
     drafts: bool = False  # it computes some of the NextN blocks, in the MTP context
     part: Part | None = None  # None: it multiplies by whole matrices
 
@@ -48,6 +49,7 @@ class Holdings:
     first: str  # the device of the first block
     last: str  # the device of the output
     uploaded_weights: int  # the most room that a block's matrices in RAM take on the card that computes prompts
+    kinds: Mapping[str, Set[int]] | None = None  # the `feed_forward_kinds` that it keeps, if they are known
 
 
 def assign_roles(
@@ -72,8 +74,13 @@ def assign_roles(
             uploaded_weights=holdings.uploaded_weights if uploads else 0,
             uploads_blocks=cache_in_ram or (uploads and holdings.first == HOST),
             pipelined=pipelined,
+            kinds=None if holdings.kinds is None else _union(holdings.kinds, works_for),
         )
     return roles
+
+
+def _union(kinds: Mapping[str, Set[int]], holders: Set[str]) -> frozenset[int]:
+    return frozenset(kind for holder in holders for kind in kinds.get(holder, ()))
 
 
 def roles_by_device(model: Model, rig: Rig, launch: Launch, *, mtp: bool = False) -> dict[str, DeviceRoles]:
@@ -111,13 +118,17 @@ def _holdings(model: Model, placement: Placement, prompts_on: str, *, mtp: bool)
         blocks[device].add(layer)
 
     step_widths = widths(model).feed_forward
+    kind_of = feed_forward_kinds(model)
     feed_forward: dict[str, int] = defaultdict(int)
+    kinds: dict[str, set[int]] = defaultdict(set)
     in_ram: dict[tuple[int | None, Role], list[Tensor]] = defaultdict(list)
     for tensor, _ in loaded_tensors(model, mtp=mtp):
         if not is_block_matrix(tensor):
             continue
         device = placement.device_of(tensor)
-        feed_forward[device] = max(feed_forward[device], step_widths.get(tensor.name, 0))
+        if tensor.name in step_widths:
+            feed_forward[device] = max(feed_forward[device], step_widths[tensor.name])
+            kinds[device].add(kind_of[tensor.name])
         # The attention matrices of a block in RAM are uploaded too, but are counted with that block.
         if device == HOST and (tensor.name in step_widths or placement.home(tensor) != HOST):
             in_ram[tensor.layer, tensor.role].append(tensor)
@@ -127,8 +138,8 @@ def _holdings(model: Model, placement: Placement, prompts_on: str, *, mtp: bool)
         uploaded_weights(model, sorted(matrices, key=step_of), runs_first_block=first in (HOST, prompts_on))
         for matrices in in_ram.values()
     ]
-    kinds = {device: frozenset(layers) for device, layers in blocks.items()}
-    return Holdings(kinds, feed_forward, first, placement.layer_devices[-1], max(sizes, default=0))
+    layers = {device: frozenset(own) for device, own in blocks.items()}
+    return Holdings(layers, feed_forward, first, placement.layer_devices[-1], max(sizes, default=0), kinds)
 
 
 def uploaded_weights(model: Model, matrices: Sequence[Tensor], *, runs_first_block: bool) -> int:

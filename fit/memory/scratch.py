@@ -12,10 +12,11 @@ from functools import lru_cache
 
 from fit.launch import Settings
 from fit.llamacpp.slices import Cut, cuts_of, slice_shares
+from fit.memory.graph_replay.buffers import REPLAYED
 from fit.memory.kernels import Kernels, Matrix, product_bytes
 from fit.memory.kv_cache import cells
 from fit.memory.roles import DeviceRoles, Part
-from fit.memory.widths import widths
+from fit.memory.widths import feed_forward_kinds, last_block, widths
 from fit.units import F16, F32, MIB, round_up
 from gguf_tools.model import Layer, Model, Role, Tensor
 
@@ -30,6 +31,8 @@ _TILE_WAVES = 30
 _TILE_ROWS = 32
 _MMA_ROWS = 64 * 384  # the tensor-core kernel keeps a tile for each block: two on each of up to 192 multiprocessors
 
+# Before their last feed-forward step, these drop the tokens that get no logits (inp_out_ids, in src/models/).
+_DROPS_TOKENS = REPLAYED | {"qwen4exp"}
 _FEW_COLUMNS = 8  # the kernel for a few columns pads them to this (mmq-few.cu, MMQ_FEW_NCOLS)
 _PROJECTOR_PATCHES = 16384  # inferred: 4096 image tokens of 2 by 2 patches, the most that Qwen-VL takes by default
 _LOOKED_UP = ("embed_tokens", "tid2eid", "_embd")  # tables in a block, whose rows are read and not multiplied
@@ -52,11 +55,22 @@ class _Weights:
 
 
 @dataclass(frozen=True)
+class _FeedForward:
+    weights: _Weights
+    kind: int  # in `feed_forward_kinds`
+    width: int  # of its step
+    last: bool  # it is in the last block
+
+    def is_run_by(self, roles: DeviceRoles) -> bool:
+        return self.width <= roles.feed_forward if roles.kinds is None else self.kind in roles.kinds
+
+
+@dataclass(frozen=True)
 class _Matrices:
     """The kinds of matrix in a model, by the role that makes a card multiply them."""
 
     of_block: Mapping[Layer, frozenset[_Weights]]
-    feed_forward: Mapping[_Weights, int]  # each with the least `DeviceRoles.feed_forward` of a card that has it
+    feed_forward: frozenset[_FeedForward]
     output: frozenset[_Weights]
     embedding: frozenset[_Weights]
 
@@ -66,16 +80,19 @@ def pool_bytes(model: Model, settings: Settings, roles: DeviceRoles, kernels: Ke
     """`outputs` is the most tokens that get logits at once."""
     part, tokens = roles.part, settings.ubatch_tokens
     matrices = _matrices(model, len(part.shares) if part else 0)
-    multiplied = {weights for weights, width in matrices.feed_forward.items() if width <= roles.feed_forward}
-    if roles.embeds:
-        multiplied |= matrices.embedding
+    for_all: set[_Weights] = set(matrices.embedding if roles.embeds else ())
+    for_outputs = set(matrices.output if roles.outputs else ())
+    # A drafter may read every token's result from the last block.
+    drops_tokens = model.architecture in _DROPS_TOKENS and not settings.draft_tokens
+    for step in matrices.feed_forward:
+        if step.is_run_by(roles):
+            (for_outputs if step.last and drops_tokens else for_all).add(step.weights)
     needs = [_SMALL_OPS]
     for layer in roles.blocks:
-        multiplied.update(matrices.of_block.get(layer, ()))
+        for_all.update(matrices.of_block.get(layer, ()))
         needs += _mixing_needs(model, _heads_on(model, layer, part), settings, kernels)
-    needs += [product_bytes(weights.slice_on(part), tokens, kernels) for weights in multiplied]
-    if roles.outputs:
-        needs += [product_bytes(weights.slice_on(part), outputs, kernels) for weights in matrices.output]
+    needs += [product_bytes(weights.slice_on(part), tokens, kernels) for weights in for_all]
+    needs += [product_bytes(weights.slice_on(part), outputs, kernels) for weights in for_outputs]
     return max(needs)
 
 
@@ -162,16 +179,16 @@ def _matrices(model: Model, cards: int) -> _Matrices:
     """`cards` is the number that share each tensor, or 0 without tensor split."""
     cuts = cuts_of(model, cards).tensors if cards else {}
     of_block: dict[Layer, set[_Weights]] = defaultdict(set)
-    feed_forward: dict[_Weights, int] = {}
-    output, embedding = set(), set()
-    steps = widths(model).feed_forward
+    feed_forward, output, embedding = set(), set(), set()
+    steps, kinds = widths(model).feed_forward, feed_forward_kinds(model)
     tensors = (*model.tensors, model.tied_copy) if model.tied_output else model.tensors
     for tensor in tensors:
         if len(tensor.shape) < 2 or tensor.role is Role.EMBEDDING or not tensor.name.endswith(".weight"):
             continue
         matrix = _Weights(_matrix(model, tensor), *cuts.get(tensor.name, (None, 0)))
         if tensor.name in steps:
-            feed_forward[matrix] = min(steps[tensor.name], feed_forward.get(matrix, steps[tensor.name]))
+            last = tensor.layer == last_block(model)
+            feed_forward.add(_FeedForward(matrix, kinds[tensor.name], steps[tensor.name], last))
         elif tensor.name.startswith("per_layer_model_proj"):
             embedding.add(matrix)
         elif tensor.layer is None or "shared_head" in tensor.name:
@@ -179,7 +196,7 @@ def _matrices(model: Model, cards: int) -> _Matrices:
         elif tensor.layer < len(model.layers) and not any(word in tensor.name for word in _LOOKED_UP):
             of_block[model.layers[tensor.layer]].add(matrix)
     blocks = {layer: frozenset(matrices) for layer, matrices in of_block.items()}
-    return _Matrices(blocks, feed_forward, frozenset(output), frozenset(embedding))
+    return _Matrices(blocks, frozenset(feed_forward), frozenset(output), frozenset(embedding))
 
 
 def _matrix(model: Model, tensor: Tensor) -> Matrix:

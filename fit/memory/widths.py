@@ -38,5 +38,25 @@ def widths(model: Model) -> Widths:
     return Widths(feed_forward, side, recurrent, mixing)
 
 
+@lru_cache(maxsize=32)
+def feed_forward_kinds(model: Model) -> Mapping[str, int]:
+    """Return a number for each feed-forward matrix, by name.
+
+    Those of one type and shape have the same, but for the last block's, which may get fewer tokens.
+    """
+    numbers: dict[object, int] = {}
+    kinds = {}
+    for name in widths(model).feed_forward:
+        matrix = model.by_name[name]
+        kinds[name] = numbers.setdefault((matrix.type, matrix.shape, matrix.layer == last_block(model)), len(numbers))
+    return kinds
+
+
+@lru_cache(maxsize=32)
+def last_block(model: Model) -> int:
+    """Return the index of the last block before any NextN blocks."""
+    return len([layer for layer in model.layers if not layer.nextn]) - 1
+
+
 def is_block_matrix(tensor: Tensor) -> bool:
     return tensor.layer is not None and len(tensor.shape) > 1 and tensor.name.endswith(".weight")
