@@ -211,3 +211,20 @@ def test_this_machines_config_file_is_counted(cli, tiny_model, tmp_path):
         "check", "--no-verify", "--json", "--", "-m", tiny_model("plain"), env={"XDG_CONFIG_HOME": str(tmp_path)}
     )
     assert report(result)["context"] == 768
+
+
+def test_drafting_without_nextn_blocks_does_not_start(cli, llama_server, tiny_model, tmp_path):
+    words = [
+        "-m",
+        str(tiny_model("plain")),
+        "-c",
+        "512",
+        "--spec-type",
+        "draft-mtp",
+        "--host",
+        str(tmp_path / "s.sock"),
+    ]
+    assert subprocess.run([llama_server, *words], capture_output=True, timeout=120).returncode != 0
+    plan = report(cli("check", "--gpu", "none", "--ram", "16GiB", "--json", "--", *words))
+    assert not plan["starts"]
+    assert messages(plan, "no-nextn")

@@ -26,6 +26,7 @@ _LONGEST_FLAG = 32  # in the list of changes; the command has it whole
 _IN_THE_VERDICT = (Code.DOES_NOT_FIT, Code.FIT_WOULD_CHANGE)
 _NOTES_UP_FRONT = (
     Code.SYSTEM_CONFIG,
+    Code.DRAFTING,
     Code.CARDS_HIDDEN,
     Code.CONTEXT_PER_SLOT,
     Code.UNKNOWN_VALUE,
