@@ -1,7 +1,7 @@
 """Check that rigfit works when it is installed, away from the checkout: python -m scripts.check_install
 
 It tries a wheel of the working tree and `pip install git+file://` of the last commit, each in a new environment:
-first without the engine, and then with it.
+first with no engine, then with a stock llama-server alone, and then with llama-cpp-python.
 """
 
 import json
@@ -67,6 +67,12 @@ def check_installed(folder: Path, location: str) -> None:
     )
     require(plan["fits"] and not plan["verified"], "without the engine, plan gives an estimate")
     require("pip install" in run(folder, rigfit, *ask, status=1).stderr, "without the engine, run says how to get it")
+
+    stock = f"{built.OLD_LLAMA_SERVER.parent}{os.pathsep}{os.environ['PATH']}"
+    plan = json.loads(run(folder, rigfit, "plan", built.real_model("smollm"), "--json", PATH=stock).stdout)
+    require(plan["verified"], "with a stock llama-server alone, plan is verified")
+    require(plan["counted_by"] == "llama-server", "and that program counted it")
+    require("Paris" in run(folder, rigfit, *ask, PATH=stock).stdout, "with a stock llama-server alone, run answers")
 
     # The engine's wheel is offered so that pip need not compile it again.
     run(folder, pip, "install", "--find-links", build_folder(), "rigfit[engine]")

@@ -163,6 +163,17 @@ def test_a_model_that_the_build_does_not_know_is_refused_in_its_words(cli, cuda_
     assert "unknown model architecture: 'qwen35'" in result.stderr
 
 
+def test_a_model_that_only_the_build_knows_gets_a_verified_plan(cli, llama_server, standin_env, tiny_model, tmp_path):
+    """The build learns the architecture "lLama" by renaming it, in each header that it is given."""
+    model = tmp_path / "new.gguf"
+    data = tiny_model("plain").read_bytes()
+    model.write_bytes(re.sub(rb"llama(?=\.)|(?<=architecture.{12})llama", b"lLama", data, flags=re.DOTALL))
+    knowing = fake_server(tmp_path / "llama-server", llama_server, 'LC_ALL=C sed -i s/lLama/llama/g "$2"')
+    env = standin_env([("RTX 3090", 400)])
+    assert cli("plan", model, *HOST, env=env).returncode == 2
+    assert answer(cli("plan", model, *HOST, "--llama-server", knowing, "--json", env=env))["verified"]
+
+
 @pytest.mark.parametrize(("cache_type", "warned"), [("q5_1", True), ("q8_0", False)])
 def test_a_cache_that_an_older_build_attends_to_on_the_cpu(cuda_7880, plan_for, cache_type, warned):
     plan = plan_for(cuda_7880, stock_env([("RTX 3090", 24000)]), "example:llama-3-8b", "--cache-type", cache_type)
