@@ -180,6 +180,7 @@ class Code(StrEnum):
     DRAFTING_DROPPED = "drafting-dropped", "llama-cpp-python cannot draft, so the model runs without its draft."
     OTHER_PROGRAM = "other-program", "The preset does not run on the llama-server that counted it."
     CARD_SUBSTITUTED = "card-substituted", "A described card is taken to be a card of this machine with another name."
+    CONVERSATIONS_KEPT = "conversations-kept", "Conversations were saved to disk, or restored from it."
     CONVERSATIONS_SKIPPED = "conversations-skipped", "Some conversations could not be saved to disk, or restored."
     INHERITED_SETTINGS = "inherited-settings", "Variables or a config file hold settings that llama-server would read."
     SYSTEM_CONFIG = "system-config", "A system-wide config file sets options that the plan does not count."

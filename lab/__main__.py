@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from lab.architectures import architecture_models
 from lab.built import FAMILIES, cuda_fusion, llama_server, real_model, standin_env, tiny_model
+from lab.convert_bert import MODELS, bert_model
 from lab.nullcuda.build import exercise, library
 from lab.stock import cuda_7880
 from lab.unified import unified_program
@@ -14,3 +15,4 @@ with ThreadPoolExecutor(1) as downloader:  # the weights arrive while null CUDA 
     print(library(), exercise(), architecture_models()[0].parent, sep="\n")
     print(*map(tiny_model, FAMILIES), *real_models, sep="\n")
 print(cuda_7880(), unified_program(), sep="\n")
+print(*map(bert_model, MODELS), sep="\n")

@@ -121,8 +121,10 @@ static const char *device_description(ggml_backend_dev_t device) { return card_o
 static enum ggml_backend_dev_type device_type(ggml_backend_dev_t device) { return GGML_BACKEND_DEVICE_TYPE_GPU; }
 
 static void device_memory(ggml_backend_dev_t device, size_t *left, size_t *total) {
-    *left = card_of(device)->left;
-    *total = card_of(device)->total;
+    const char *phantom = getenv("STANDIN_PHANTOM_MIB"); // reported as free, and refused all the same
+    size_t more = phantom ? strtoull(phantom, NULL, 10) << 20 : 0;
+    *left = card_of(device)->left + more;
+    *total = card_of(device)->total + more;
 }
 
 static void device_properties(ggml_backend_dev_t device, struct ggml_backend_dev_props *properties) {

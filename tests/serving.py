@@ -38,6 +38,11 @@ class Server:
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def http(self, key=None):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        headers["Connection"] = "close"  # llama-server drops a connection after some errors, without saying so
+        return httpx.Client(base_url=self.url.removesuffix("/v1"), headers=headers, timeout=120, trust_env=False)
+
     def client(self, key="none"):
         return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0, http_client=httpx.Client(trust_env=False))
 

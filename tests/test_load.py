@@ -198,10 +198,9 @@ def test_a_plan_that_does_not_fit_is_refused(tiny_model):
         load_llama(hand_plan(tiny_model("plain"), uses=[use("CUDA0", 100 * MIB, 200 * MIB)]))
 
 
-@pytest.mark.parametrize("wish", [{"mmproj": "p.gguf"}, {"draft": "d.gguf"}, {"mtp": True}])
-def test_what_only_llama_server_can_do_points_to_serve(tiny_model, wish):
+def test_what_only_llama_server_can_do_points_to_serve(tiny_model):
     with pytest.raises(InputError, match="rigfit serve"):
-        load_llama(hand_plan(tiny_model("plain"), request=Request(**wish)))
+        load_llama(hand_plan(tiny_model("plain"), request=Request(mmproj="p.gguf")))
 
 
 @pytest.mark.parametrize(
@@ -222,7 +221,9 @@ def test_keywords_that_would_break_the_plan_are_refused(tiny_model, arguments, m
 
 def test_every_argument_of_llama_is_either_free_or_planned():
     arguments = set(inspect.signature(llama_cpp.Llama.__init__).parameters) - {"self", "kwargs"}
-    assert arguments == {*keywords._FREE, *keywords._PLANNED}
+    planned_by_hand = {*keywords._FIXED_NAMES.split(), *keywords._OTHER_PLANNED}
+    assert arguments <= {*keywords._FREE, *keywords._planned_keywords()}
+    assert arguments >= {*keywords._FREE, *planned_by_hand}
 
 
 def test_free_keywords_are_passed_on_and_threads_keep_to_the_cpus(tiny_model):

@@ -77,8 +77,8 @@ def test_a_reply_that_fills_the_context_ends_with_a_warning(cli, tiny_model):
     [
         (("--prompt", "x" * 300), "the context holds 256"),
         ((), "The prompt is empty"),
-        (("--prompt", "Hello", "--top-p", 2), "top_p must be"),
-        (("--prompt", "Hello", "--mtp"), "rigfit serve"),
+        (("--prompt", "Hello", "--top-p", 2), "--top-p must be"),
+        (("--prompt", "Hello", "--mmproj", "p.gguf"), "rigfit serve"),
     ],
 )
 def test_bad_input_exits_with_2(cli, tiny_model, options, message):
@@ -96,7 +96,7 @@ def test_a_model_that_does_not_fit_is_not_loaded(cli, smollm):
 def test_a_described_card_that_is_not_here_is_an_engine_error(cli, tiny_model):
     done = cli("run", tiny_model("plain"), "--gpu", "RTX 3090", "--ctx", 256, "--prompt", "Hello")
     assert done.returncode == 1
-    assert "which llama-cpp-python does not have" in flat(done.stderr)
+    assert "RTX 3090 that is not here" in flat(done.stderr)
 
 
 def start(*args, **streams):
@@ -230,3 +230,51 @@ def test_a_missing_or_broken_chat_template(cli, tiny_model, tmp_path, old, new, 
 def test_a_reply_cannot_drive_the_terminal(capsys):
     show_pieces(["a\x1b", "[2Jb\n"])
     assert capsys.readouterr().out == "a\\x1b[2Jb\n"
+
+
+def test_llama_server_gives_the_same_reply(cli, smollm, llama_server):
+    asked = ("--prompt", CAPITAL, "--temperature", 0, "--max-tokens", 7)
+    done = cli("run", smollm, "--ctx", 512, "--threads", 1, "--llama-server", llama_server, *asked)
+    assert done.stdout == "The capital of France is Paris.\n", done.stderr
+    assert "with llama-server" in flat(done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("options", "engine"), [((), "llama-cpp-python"), (("--engine", "llama-server"), "llama-server")]
+)
+def test_the_llama_server_on_path_runs_only_when_asked(cli, tiny_model, llama_server, options, engine):
+    env = {"PATH": f"{llama_server.parent}{os.pathsep}{os.environ['PATH']}"}
+    done = cli("run", tiny_model("plain"), *CPU, "--ctx", 256, "--prompt", "Hi", "--max-tokens", 2, *options, env=env)
+    assert f"with {engine}" in flat(done.stderr)
+
+
+def test_an_endless_pipe_meets_the_limit(tiny_model):
+    with open("/dev/zero") as zeros:  # noqa: PTH123
+        process = start(tiny_model("plain"), *CPU, "--ctx", 256, stdin=zeros, stderr=subprocess.PIPE, text=True)
+        _, errors = process.communicate(timeout=120)
+    assert process.returncode == 2
+    assert "over the limit" in flat(errors)
+
+
+@pytest.mark.parametrize("engine", ["python", "llama-server"])
+def test_pasted_lines_are_one_turn_and_help_is_not_sent(cli, tiny_model, llama_server, engine):
+    options = (tiny_model("plain"), *CPU, "--ctx", 512, "--max-tokens", 4, "--temperature", 0)
+    options += ("--engine", engine, "--llama-server", llama_server)
+    piped = cli("run", *options, input="one\ntwo\nthree\n")
+    terminal, side = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), side)
+    with start(*options, env={**os.environ, "NO_COLOR": "1", "TERM": "dumb"}, **streams) as process:
+        try:
+            read_until(terminal, ">")
+            os.write(terminal, b"/help\n")
+            assert "Prompt:" not in read_until(terminal, r"/clear.*>")
+            os.write(terminal, b"one\ntwo\nthree\n")
+            screen = read_until(terminal, r"Reply: .*>")
+            assert re.search(r"Prompt: \d+ tokens", piped.stderr)[0] in screen
+            assert flat(piped.stdout) in screen
+            os.write(terminal, b"/exit\n")
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+            os.close(terminal)
+            os.close(side)

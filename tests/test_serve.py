@@ -162,7 +162,8 @@ def test_a_preset_brings_its_name_and_sampling_and_sigkill_leaves_no_child(engin
 def test_a_load_that_runs_out_of_memory_is_replanned_once(engine, smollm, llama_server, standin_env):
     claimed = ("--gpu", "RTX 3090:400MiB", "--margin", "4MiB", "--ubatch", "32")
     options = engine_options(engine, llama_server)
-    with serve(smollm, *SMALL, *claimed, *options, env=standin_env({"RTX 3090": 100})) as server:
+    env = standin_env({"RTX 3090": 130}) | {"STANDIN_PHANTOM_MIB": "270"}
+    with serve(smollm, *SMALL, *claimed, *options, env=env) as server:
         assert "ran out of memory" in server.log
         assert "trying once more" in server.log
         assert "Paris" in text_of(say(server.client(), "What is the capital of France?"))
@@ -174,7 +175,7 @@ def test_a_logged_allocation_failure_fails_the_launch_although_the_server_answer
     starts = tmp_path / "starts"
     program = wrapper(
         tmp_path / "llama-server",
-        f'case "$*" in *--port*) echo >> {shlex.quote(str(starts))}; '
+        f'case "$*" in *"--fit off"*) echo >> {shlex.quote(str(starts))}; '
         "echo 'ggml_gallocr_reserve_n: failed to allocate CUDA0 buffer of size 1024' >&2;; esac\n"
         f'exec {shlex.quote(str(llama_server))} "$@"',
     )

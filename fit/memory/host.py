@@ -65,6 +65,8 @@ def saved_bytes(host: DeviceMemory) -> int:
 
 def with_prompt_cache(job: Job, settings: Settings, counts: Counts, spare: int) -> Settings:
     """Give checkpoints a quarter of `spare` at most, and the prompt cache half: free RAM changes from day to day."""
+    if settings.embeddings:  # no input continues another
+        return settings
     saved = saved_sizes(job, settings, counts)
     each = settings.n_parallel * saved.checkpoint
     settings = replace(settings, checkpoints=min(_CHECKPOINTS, spare // 4 // each) if each else 0)

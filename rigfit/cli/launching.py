@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -23,6 +24,7 @@ SourceArgument = Annotated[
     str,
     typer.Argument(metavar="MODEL|PRESET", help="A model, as `plan` takes it, or a preset's name or file."),
 ]
+_ECHO_S = 0.5  # a shell or a launcher may pass on a signal that has come already, which must not cut the way out short
 _ENGINE_HELP = (
     "auto: the preset's llama-server, else the one on PATH, else llama-cpp-python. "
     "`run` takes llama-cpp-python before the one on PATH, if it can drive the cards."
@@ -59,13 +61,23 @@ def exit_on_signals(status: Callable[[int], int]) -> Iterator[None]:
 
     It is not for an engine in this process, whose callbacks would swallow the exception.
     """
+    first_heard = None
+
+    def leave(number: int, _: object) -> None:
+        nonlocal first_heard
+        if first_heard is None:
+            first_heard = time.monotonic()
+        elif time.monotonic() - first_heard < _ECHO_S:
+            return
+        sys.exit(status(number))
+
     with contextlib.ExitStack() as handlers:
         for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGBREAK"):
             number = getattr(signal, name, None)
             if number is None:  # no system has all four
                 continue
             if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
-                before = signal.signal(number, lambda received, _: sys.exit(status(received)))
+                before = signal.signal(number, leave)
                 handlers.callback(signal.signal, number, before)
         yield
 

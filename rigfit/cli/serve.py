@@ -1,12 +1,13 @@
 """`rigfit serve`."""
 
+import contextlib
 from typing import Annotated, Any
 
 import typer
 
 from rigfit.cli.launching import LaunchOptions, SourceArgument, exit_on_signals, ready_to_launch
 from rigfit.cli.options import RequestOptions, RigOptions, grouped
-from rigfit.views.serve import show_findings, show_log_line, show_ready, show_retry, show_start
+from rigfit.views.serve import show_finding, show_findings, show_log_line, show_ready, show_retry, show_start
 from runtime.python_engine.load import Save
 from runtime.serve.endpoint import DEFAULT_HOST, choose_endpoint
 from runtime.serve.engines import Service, require_python_server, service_findings
@@ -39,8 +40,13 @@ def serve(
     save_state: Annotated[
         Save, _option("--save-state", None, "When the Python engine saves a conversation to RAM.")
     ] = "lazy",
+    keep_conversations: Annotated[
+        bool,
+        _option("--keep-conversations", None, "Save conversations to disk at a stop, and restore them at a start."),
+    ] = False,
 ) -> None:
     """Serve a model or preset over an OpenAI-compatible API, placed as planned."""
+    from runtime.serve.conversations.keeping import keeping, store_for
     from runtime.serve.server import serving
 
     endpoint = choose_endpoint(host, port, key_file=api_key_file, no_auth=no_auth, origins=tuple(allow_origin or ()))
@@ -52,10 +58,15 @@ def serve(
         require_python_server()
     plan = launchable.plan
     alias = wanted.preset.name if wanted.preset else None
-    service = Service(launchable.program, endpoint, alias, launchable.sampling, typed, save_state)
-    show_findings(service_findings(plan, service))
-    show_start(plan, service)
-    with serving(plan, service, show_log_line, show_retry) as (child, plan):
+    with contextlib.ExitStack() as stack:
+        keeps = keep_conversations and not plan.launch.settings.embeddings  # an embedder has no conversations
+        store = stack.enter_context(store_for(plan, alias, typed)) if keeps else None
+        service = Service(launchable.program, endpoint, alias, launchable.sampling, typed, save_state, store)
+        show_findings(service_findings(plan, service))
+        show_start(plan, service)
+        child, plan = stack.enter_context(serving(plan, service, show_log_line, show_retry))
+        if store:
+            stack.enter_context(keeping(store, child, endpoint, plan.job.engine, show_finding))
         show_ready(plan, service)
         if child.wait():
             raise child.failure()

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from fit.codes import Code
-from fit.findings import Finding, warning
+from fit.findings import Finding, Severity, warning
 from fit.hardware.rig import HOST
 from fit.plan import Plan
 from fit.units import show_size
@@ -17,6 +17,14 @@ from runtime.serve.engines import Service
 def show_findings(findings: Sequence[Finding]) -> None:
     if findings:
         console(stderr=True).print(findings_list(findings))
+
+
+def show_finding(finding: Finding) -> None:
+    """A note takes one line, like the log around it."""
+    if finding.severity is Severity.NOTE:
+        show_log_line(finding.message)
+    else:
+        show_findings([finding])
 
 
 def show_log_line(line: str) -> None:
@@ -44,5 +52,7 @@ def show_ready(plan: Plan, service: Service) -> None:
     endpoint = service.endpoint
     access = "with an API key" if endpoint.key else "with no API key"
     held = f"Full-length conversations that RAM can keep: {plan.conversations_in_ram}"
+    if plan.launch.settings.embeddings:
+        held = "It answers /v1/rerank" if plan.launch.settings.reranking else "It answers /v1/embeddings"
     show_log_line(f"Listening on {endpoint.host} {access}. {held}. Ctrl-C stops the server.")
     print(f"Ready: {endpoint.url}/v1", flush=True)

@@ -19,10 +19,12 @@ class ChatTemplate:
         source = llama.metadata.get("tokenizer.chat_template", CHATML_CHAT_TEMPLATE)
         self._formatter = Jinja2ChatFormatter(source, eos_token=end, bos_token=begin)
 
-    def tokens(self, messages: Sequence[Message], *, open_reply: bool = True) -> list[int]:
+    def tokens(
+        self, messages: Sequence[Message], *, open_reply: bool = True, tools: Sequence[object] = ()
+    ) -> list[int]:
         self._formatter.add_generation_prompt = open_reply
         try:
-            text = self._formatter(messages=list(messages)).prompt  # type: ignore[arg-type]
+            text = self._formatter(messages=list(messages), tools=list(tools) or None).prompt  # type: ignore[arg-type]
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"The model's chat template refused this conversation: {error}") from error
         tokens: list[int] = self._model.tokenize(text.encode(errors="replace"), add_bos=False, special=True)

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 
 from fit.llamacpp.settings import SETTINGS
-from fit.request import Request
+from fit.plan import Plan
 from fit.request_options import REQUEST_OPTIONS
 from gguf_tools.errors import InputError
 
@@ -29,10 +29,10 @@ _FIXED_NAMES = """
 """
 
 
-def check_keywords(keywords: Mapping[str, object], request: Request) -> None:
+def check_keywords(keywords: Mapping[str, object], plan: Plan) -> None:
     """Raise InputError for a keyword that would undo the plan, or that Llama would ignore."""
     planned = _planned_keywords()
-    as_requested = {"logits_all": request.logits_all, "embedding": request.embeddings}
+    as_requested = {"logits_all": plan.job.request.logits_all, "embedding": plan.launch.settings.embeddings}
     for name, value in keywords.items():
         if name == "chat_handler" and hasattr(value, "clip_model_path"):
             raise InputError("That chat_handler loads a projector, for which the plan has no room. Use `rigfit serve`.")

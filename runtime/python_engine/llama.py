@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import os
 import threading
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -17,6 +17,7 @@ from runtime.python_engine import engine_log
 from runtime.python_engine.chat_template import ChatTemplate
 from runtime.python_engine.prompt_cache.cache import Counters, PromptCache
 from runtime.python_engine.prompt_cache.sequence import EngineSequence
+from runtime.python_engine.prompt_cache.store import Bytes, Conversation
 from runtime.python_engine.prompt_cache.turns import read_turns
 
 
@@ -76,6 +77,7 @@ class PlannedLlama(llama_cpp.Llama):
         if not arguments.get("tokenizer"):
             self.tokenizer_ = _Tokenizer(self)
         self.tokens_at_once = self.n_batch  # Python sees Ctrl-C only between calls into the engine
+        self.before_batch: Callable[[], None] = lambda: None  # it may raise, to end the work
         self._sequence = EngineSequence(self.model, self.ctx)
         self._turn = 0
         self._turn_lock = threading.RLock()  # an abandoned reply is ended by whichever thread collects it
@@ -107,6 +109,28 @@ class PlannedLlama(llama_cpp.Llama):
         self._keeper = PromptCache(self._sequence, turns, budget, checkpoints, save)
         self._stack.callback(self._keeper.release)
 
+    def conversations(self) -> Iterator[tuple[Conversation, Bytes]]:
+        """Yield each conversation with its state, the latest first."""
+        return self._keeper.conversations(self._input_ids)
+
+    def take_conversation(self, conversation: Conversation, state: Bytes, *, live: bool) -> bool:
+        """Put one from `conversations` in RAM or, if `live`, in place of the current one. Return whether it fits."""
+        length = len(conversation.tokens)
+        if length > self._n_ctx:
+            return False
+        if not live:
+            return self._keeper.add(conversation, state)
+        self.n_tokens = 0
+        if self._keeper.make_live(conversation, state):
+            self.input_ids[:length] = conversation.tokens
+            self.n_tokens = length
+        return self.n_tokens == length
+
+    def forget_conversation(self) -> None:
+        """Drop the current one, without saving it."""
+        self._keeper.forget_live()
+        self.n_tokens = 0
+
     def n_ctx(self) -> int:
         """Return the context of one conversation. The engine's total is that of all the plan's sequences."""
         return int(llama_cpp.llama_n_ctx_seq(self.ctx))
@@ -120,10 +144,10 @@ class PlannedLlama(llama_cpp.Llama):
             raise InputError(f"{self.n_tokens + len(tokens)} tokens do not fit in the context of {self._n_ctx}.")
         try:
             for start in range(0, len(tokens), self.tokens_at_once):
+                self.before_batch()
                 super().eval(tokens[start : start + self.tokens_at_once])
         except RuntimeError as error:
-            self._keeper.forget_live()  # a batch that failed may have been half applied
-            self.n_tokens = 0
+            self.forget_conversation()  # a batch that failed may have been half applied
             raise engine_log.failure("computing", error) from None
 
     def generate(

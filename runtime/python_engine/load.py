@@ -43,7 +43,7 @@ def load_llama(
     """
     if save not in ("lazy", "eager"):
         raise InputError(f'save must be "lazy" or "eager", not {save!r}.')
-    check_keywords(llama_kwargs, plan.job.request)
+    check_keywords(llama_kwargs, plan)
     _require_fit(plan)
     refuse_projector(plan.job.request)
     if plan.launch.settings.draft_tokens:

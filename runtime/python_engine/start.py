@@ -22,6 +22,7 @@ from runtime.engine.dryrun.abi import BuftOverride
 from runtime.engine.params import order_for
 from runtime.python_engine import engine_log
 from runtime.python_engine.devices import Device, find_devices, host_buffer_type
+from runtime.python_engine.embedder import PlannedEmbedder
 from runtime.python_engine.llama import PlannedLlama
 
 _LOAD_MODES = {
@@ -53,9 +54,10 @@ def start_llama(
     counted: Any = order_for(job, plan.launch, lambda model: model.path)
     model_fields = counted["model"]["params"] | _pointers(plan.launch.placement, find_devices(plan))
     model_fields["load_mode"] = _LOAD_MODES[settings.load_mode]
+    kind = PlannedEmbedder if settings.embeddings else PlannedLlama
     try:
         with _progress(on_progress) as model_fields["progress_callback"]:
-            llama = PlannedLlama(str(path), model_fields, counted["context"], **{**_arguments(plan), **keywords})
+            llama = kind(str(path), model_fields, counted["context"], **{**_arguments(plan), **keywords})
     except TemplateError as error:
         raise EngineError(
             f"llama-cpp-python cannot read the model's chat template ({error}). Use `rigfit serve`."
@@ -84,7 +86,7 @@ def _arguments(plan: Plan) -> dict[str, Any]:
         "n_batch": settings.batch,
         "n_threads": min(settings.threads, cpus),
         "n_threads_batch": min(settings.batch_threads, cpus),
-        "tensor_split": list(plan.launch.placement.tensor_split) or None,
+        "tensor_split": list(plan.launch.tensor_split) or None,
         "logits_all": plan.job.request.logits_all,
         "numa": _NUMA_MODES[settings.numa.engine_mode],
         "verbose": False,

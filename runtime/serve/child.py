@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, Self
 
@@ -101,6 +101,15 @@ class Child:
     @property
     def running(self) -> bool:
         return self._process.poll() is None
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        """Keep the log from `on_line` during the block, as when rigfit's own requests would fill it."""
+        on_line, self._on_line = self._on_line, lambda line: None
+        try:
+            yield
+        finally:
+            self._on_line = on_line
 
     def wait(self, timeout: float | None = None) -> int | None:
         """Return the exit status once all output is read, or None if it still runs."""

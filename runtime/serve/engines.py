@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fit.codes import Code
 from fit.findings import Finding, warning
@@ -21,7 +22,10 @@ from runtime.serve.endpoint import Endpoint
 from runtime.serve.handover import python_process
 from runtime.serve.inherited import clean_environment
 
-_PYTHON_SERVER_NEEDS = ("starlette", "uvicorn")
+if TYPE_CHECKING:
+    from runtime.serve.conversations.store import Store
+
+_PYTHON_SERVER_NEEDS = ("fastapi", "uvicorn")
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Service:
     sampling: Mapping[str, float | int] = field(default_factory=dict)
     flags: tuple[str, ...] = ()  # for llama-server, after the plan's
     save: Save = "lazy"  # when the Python engine saves a conversation to RAM
-    conversations_folder: Path | None = None  # where it may write conversations, when it is asked to
+    conversations: "Store | None" = None  # with --keep-conversations
     env: Mapping[str, str] = field(default_factory=dict)  # for llama-server, beside the plan's
 
 
@@ -89,10 +93,10 @@ def server_process(plan: Plan, service: Service) -> ProcessSpec:
             "alias": service.alias or Path(plan.job.model.path).name,
             "sampling": dict(service.sampling),
             "save": service.save,
-            "conversations_folder": service.conversations_folder and str(service.conversations_folder),
+            "states_folder": service.conversations and str(service.conversations.states_folder),
         }
         spec = python_process("runtime.serve.python_worker", plan, order)
-    return replace(spec, secret=service.endpoint.key, private_files=service.conversations_folder is not None)
+    return replace(spec, secret=service.endpoint.key, private_files=service.conversations is not None)
 
 
 def _model_flags(plan: Plan, service: Service) -> list[str]:
@@ -100,6 +104,16 @@ def _model_flags(plan: Plan, service: Service) -> list[str]:
     flags = replace(plan, launch=replace(plan.launch, extra_args=extra_args)).argv
     if service.alias and not {"-a", "--alias"} & set(flags):
         flags += ["--alias", service.alias]
+    if service.conversations:
+        flags += keeping_flags(service.conversations, plan.job.engine)
+    return flags
+
+
+def keeping_flags(store: "Store", engine: Engine) -> list[str]:
+    """Return what llama-server needs to keep conversations, on its command line or in a router's INI file."""
+    flags = ["--slot-save-path", str(store.states_folder)]
+    if engine.logs_prompts:
+        flags += ["--log-prompts-dir", str(store.prompts_folder)]
     return flags
 
 

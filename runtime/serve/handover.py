@@ -16,15 +16,19 @@ from runtime.serve.inherited import without_keys
 _ROOT = Path(__file__).resolve().parents[2]  # the folder that holds `runtime`
 
 
+def module_command(module: str) -> tuple[str, ...]:
+    """-P keeps the working directory, which may well hold a `runtime` of its own, off the path."""
+    start = f"import runpy, sys; sys.path.append({str(_ROOT)!r}); runpy.run_module({module!r}, run_name='__main__')"
+    return (sys.executable, "-P", "-u", "-c", start)
+
+
 def python_process(module: str, plan: Plan, order: Mapping[str, object]) -> ProcessSpec:
     """Return how to start the module, which calls `receive_order` to get the plan and the order."""
     from runtime.presets.writing import preset_bytes
 
-    # -P keeps the working directory, which may well hold a `runtime` of its own, off the path.
-    start = f"import runpy, sys; sys.path.append({str(_ROOT)!r}); runpy.run_module({module!r}, run_name='__main__')"
     stdin = json.dumps({**order, "preset": preset_bytes(preset_of("launch", plan)).decode()})
     environment = plan.environment(without_keys(os.environ))
-    return ProcessSpec((sys.executable, "-P", "-u", "-c", start), environment, stdin)
+    return ProcessSpec(module_command(module), environment, stdin)
 
 
 def receive_order() -> tuple[Plan, dict[str, Any]]:

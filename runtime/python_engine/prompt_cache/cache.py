@@ -1,13 +1,14 @@
 """When a conversation is saved, restored and checkpointed."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from runtime.python_engine.prompt_cache.sequence import UNREWINDABLE, WHOLE, EngineSequence
-from runtime.python_engine.prompt_cache.store import Checkpoint, Conversation, Store, Tokens, common_length
+from runtime.python_engine.prompt_cache.store import Bytes, Checkpoint, Conversation, Store, Tokens, common_length
 from runtime.python_engine.prompt_cache.turns import Turns
 
 # Copying a state, or cutting a batch short for a checkpoint, must spare at least this many tokens. Below it the engine
@@ -84,6 +85,28 @@ class PromptCache:
         self._checkpoints.append(Checkpoint(self._sequence.length, self._sequence.read(UNREWINDABLE)))
         self.counters.bytes_copied += self._checkpoints[-1].state.nbytes
 
+    def conversations(self, tokens: Tokens) -> Iterator[tuple[Conversation, Bytes]]:
+        """Yield the live conversation and then the saved ones, the latest first, each with its state."""
+        if len(tokens):
+            yield self._live(tokens, once_saved=True), self._sequence.read(WHOLE)
+        for known in reversed(self._store.conversations):
+            yield known, self._store.state_of(known)
+
+    def add(self, conversation: Conversation, state: Bytes) -> bool:
+        """Save one that is not live. Return whether the budget holds it."""
+        fits = conversation.size + state.nbytes <= self._store.budget
+        if fits:
+            self._store.add(conversation, state.nbytes, lambda: state, kept=None)
+        return fits
+
+    def make_live(self, conversation: Conversation, state: Bytes) -> bool:
+        """Return whether the engine took the state. The live conversation is gone either way."""
+        self.forget_live()
+        taken = self._sequence.write(state, WHOLE)
+        if taken:
+            self._prompt, self._checkpoints = conversation.tokens, list(conversation.checkpoints)
+        return taken
+
     def forget_live(self) -> None:
         self._checkpoints = []
         self._sequence.cut_to(0)
@@ -120,11 +143,9 @@ class PromptCache:
 
     def _restore(self, source: Conversation) -> Tokens:
         state = self._store.use(source)
-        self.forget_live()
-        if not self._sequence.write(state, WHOLE):
+        if not self.make_live(source, state):
             self._store.remove(source)
             return source.tokens[:0]
-        self._prompt, self._checkpoints = source.tokens, list(source.checkpoints)
         self.counters.restores += 1
         self.counters.bytes_copied += state.nbytes
         return source.tokens

@@ -69,6 +69,9 @@ class Store:
             self.remove(next(known for known in self._states if known is not kept))
         self._states[conversation] = copy()
 
+    def state_of(self, conversation: Conversation) -> Bytes:
+        return self._states[conversation]
+
     def use(self, conversation: Conversation) -> Bytes:
         self._states[conversation] = self._states.pop(conversation)
         return self._states[conversation]

@@ -1,0 +1,40 @@
+"""What a saved conversation's state depends on. The engine itself checks little more than its sizes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fit.plan import Plan
+from gguf_tools.model import Model
+from runtime.engine.bindings import find_bindings
+
+# llama-server's flags that change what the same tokens leave in the cache (common/arg.cpp).
+_STATE_FLAGS = ("--rope-", "--yarn-", "--override-kv", "--control-vector", "--lora")
+
+
+def identity_of(plan: Plan, typed_flags: Sequence[str] = ()) -> dict[str, str]:
+    """Return it in parts, each under the name that a warning gives it. Placement and context are not among them."""
+    job, settings = plan.job, plan.launch.settings
+    bindings = find_bindings() if job.engine.python else None
+    return {
+        # llama-server's files carry the version of their own layout.
+        "engine": f"llama-cpp-python {bindings.version}" if bindings else "llama-server",
+        "model file": _files_of(job.model),
+        "LoRA adapters": " ".join(map(_files_of, job.adapters)),
+        "projector": _files_of(job.projector),
+        "drafting": f"{settings.spec_type} {_files_of(job.draft)}" if settings.draft_tokens else "",
+        "cache type": f"{settings.cache_k} {settings.cache_v}",
+        "cache layout": f"streams={settings.streams} swa_full={settings.swa_full} fa={settings.flash_attention}",
+        "RoPE or override flags": " ".join(_state_flags([*plan.launch.extra_args, *typed_flags])),
+    }
+
+
+def _files_of(model: Model | None) -> str:
+    if model is None:
+        return ""
+    stats = (Path(shard.location).stat() for shard in model.shards)
+    return " ".join(f"{stat.st_size}@{stat.st_mtime_ns}" for stat in stats)
+
+
+def _state_flags(words: Sequence[str]) -> list[str]:
+    """Return each such flag with the word after it."""
+    return [" ".join(words[at : at + 2]) for at, word in enumerate(words) if word.startswith(_STATE_FLAGS)]
