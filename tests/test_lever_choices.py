@@ -3,6 +3,7 @@
 import pytest
 
 from fit.codes import Code
+from fit.hardware.rig import HOST
 from fit.units import GIB
 from runtime.rigs.resolve import resolve_rig
 from tests.planning import codes, estimated, example
@@ -31,6 +32,13 @@ def test_a_70b_on_four_3090s_is_split_by_tensor():
 @pytest.mark.parametrize("name", ["qwen3-30b", "qwen3.6-35b", "gpt-oss-20b"])
 def test_a_small_mixture_of_experts_on_two_4090s_is_not(name):
     assert planned(name, "2xRTX 4090").launch.settings.split_mode == "layer"
+
+
+def test_the_longest_context_under_tensor_split_stays_on_the_cards():
+    plan = planned("llama-3.3-70b", "2xRTX 3090", split_mode="tensor", context="max")
+    assert plan.fits
+    assert HOST not in plan.launch.placement.layer_devices
+    assert plan.devices[0].spare_bytes < GIB // 4
 
 
 def test_four_users_get_no_draft():

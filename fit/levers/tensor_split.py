@@ -21,6 +21,7 @@ _GROUP_SIZES = (2, 3, 4, 6, 8)
 _PARTS = 100  # `-ts` is written in whole percents
 _ALIKE = 1.1  # cards whose bandwidths are this near get equal shares
 _ROUNDS = 6
+_ROOM_FOR_A_CONTEXT = 0.92  # weights that take more of the cards leave too little for the buffers
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ def tensor_split_launches(job: Job, settings: Settings, extra: Mapping[str, int]
     """Return launches whose cards are expected to fit, if each needs `extra` bytes beyond the estimate.
 
     If the user asked for tensor split and the cards cannot hold the model, the rest goes to RAM, fit or not.
+    The longest context is the longest that the cards hold, since in this mode prompts for RAM run on the CPU.
     """
     if why_no_tensor_split(job, settings):
         return []
@@ -53,6 +55,8 @@ def tensor_split_launches(job: Job, settings: Settings, extra: Mapping[str, int]
     fitting = list(dict.fromkeys(trial.launch for trial in trials if not trial.shortfall))
     if fitting or not asked:
         return fitting
+    if job.request.context == "max" and least < _ROOM_FOR_A_CONTEXT * sum(gpu.free_bytes for gpu in cards):
+        return [min(trials, key=lambda trial: trial.shortfall).launch]  # the context must shrink instead
     return [_partly_in_ram(job, settings, cards, extra or {}, cpu_moe)]
 
 
