@@ -3,6 +3,7 @@
 from fit.job import Job
 from fit.launch import Settings
 from fit.levers.tensor_split import why_no_tensor_split
+from fit.llamacpp.draft import SpecType, mtp_problem, spec_type_for
 from fit.llamacpp.flash_attention import cache_type_problem
 from gguf_tools.errors import InputError
 
@@ -27,10 +28,8 @@ def require_valid_request(job: Job) -> None:
         raise InputError(
             "--moe-cache needs a model with experts, a GPU, and an engine that has the cache. Leave it out."
         )
-    if request.mtp and not any(layer.nextn for layer in (job.draft or model).layers):
-        raise InputError(
-            "--mtp needs a model with NextN layers, and this one has none. Use --draft with a small model."
-        )
+    if (request.mtp or (job.draft and spec_type_for(job.draft) is SpecType.MTP)) and (problem := mtp_problem(job)):
+        raise InputError(problem)
 
 
 def require_valid_settings(job: Job, settings: Settings) -> None:

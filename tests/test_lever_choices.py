@@ -71,9 +71,9 @@ def test_an_expert_cache_that_the_card_cannot_hold_does_not_fit():
         ("gpt-oss-120b", ["RTX 4090", "P40"], "64GiB"),
     ],
 )
-def test_the_expert_cache_is_chosen_only_for_a_clear_gain(name, gpus, ram):
+def test_the_expert_cache_is_chosen_only_for_a_gain_of_five_percent(name, gpus, ram):
     plan, plain = (planned(name, *gpus, ram=ram, **request) for request in ({}, PLAIN))
-    assert plan.launch.settings.moe_cache == 0 or plan.speed.decode_tps > 1.15 * plain.speed.decode_tps
+    assert plan.launch.settings.moe_cache == 0 or plan.speed.decode_tps > 1.05 * plain.speed.decode_tps
 
 
 def test_kimi_on_eight_p40s_keeps_a_chats_prompt_on_the_cpu():

@@ -23,7 +23,8 @@ from fit.speed.op_costs import OpCosts
 from fit.speed.prediction import predict
 from fit.text_rates import TextRates
 from fit.units import GIB
-from tests.planning import example, rig_of
+from gguf_tools.errors import InputError
+from tests.planning import estimated, example, rig_of
 
 SETTINGS = Settings(8192, 8, 8, load_mode="none")
 RTX_3090, RTX_3060 = ("RTX 3090", 23800), ("RTX 3060", 11800)
@@ -56,11 +57,17 @@ def fits(job, launch):
         ("qwen3.8-27b", {}, Engine(python=True), [0]),
         ("qwen3.8-27b", {}, Engine(spec_types=frozenset({"ngram-mod"})), [0]),
         ("llama-3-8b", {}, Engine(), [0]),
+        ("deepseek-v4-flash", {}, Engine(), [0]),
     ],
 )
 def test_the_draft_lengths_on_offer(name, request_, engine, lengths):
     job = replace(job_of(name, RTX_3090, **request_), engine=engine)
     assert [settings.draft_tokens for settings in drafting_choices(job, SETTINGS)] == lengths
+
+
+def test_mtp_that_would_abort_the_server_is_refused():
+    with pytest.raises(InputError, match="aborts at the first request"):
+        estimated(example("deepseek-v4-flash"), rig_of(RTX_3090), mtp=True)
 
 
 def test_a_drafting_prediction_is_the_sum_of_its_items():

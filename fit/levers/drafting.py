@@ -2,7 +2,7 @@
 
 from fit.job import Job
 from fit.launch import Settings
-from fit.llamacpp.draft import draft_lengths, runs_mtp, spec_type_for, with_drafting
+from fit.llamacpp.draft import SpecType, draft_lengths, mtp_problem, spec_type_for, with_drafting
 
 
 def drafting_choices(job: Job, settings: Settings) -> list[Settings]:
@@ -28,6 +28,7 @@ def may_draft(job: Job) -> bool:
     """Return whether there is a drafter that the planner is free to use, and that the engine runs."""
     if job.request.mtp is False or job.request.logits_all or job.engine.python:
         return False
-    if not (job.draft or runs_mtp(job.model)):
+    kind = spec_type_for(job.draft)
+    if kind is SpecType.MTP and mtp_problem(job):
         return False
-    return job.engine.has_spec_type(spec_type_for(job.draft))
+    return job.engine.has_spec_type(kind)

@@ -18,7 +18,7 @@ _DFLASH_BLOCK = 16  # if the file does not say
 # fmt: off
 # Those with a graph for their NextN blocks (LLM_GRAPH_TYPE_DECODER_MTP, in src/models/).
 _RUNS_NEXTN = frozenset({
-    "bailingmoe3", "cohere2moe", "deepseek2", "deepseek32", "deepseek4", "deepseek41", "glm-dsa", "glm4moe",
+    "bailingmoe3", "cohere2moe", "deepseek2", "deepseek32", "deepseek4", "glm-dsa", "glm4moe",
     "glm5-next", "hy_v3", "mellum", "mimo2", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen3next", "qwen4exp",
     "step35", "xing4_0",
 })
@@ -51,6 +51,22 @@ def runs_mtp(model: Model) -> bool:
     # Some files keep the key that counts these blocks, and leave out their tensors.
     blocks = {index for index, layer in enumerate(model.layers) if layer.nextn}
     return any(tensor.layer in blocks for tensor in model.tensors)
+
+
+def mtp_problem(job: Job) -> str | None:
+    """Return why the engine cannot draft with NextN blocks for this model, with the fix. None: it can."""
+    model = job.model
+    if job.draft is None and not any(layer.nextn for layer in model.layers):
+        return "--mtp needs a model with NextN layers, and this one has none. Use --draft with a small model."
+    if job.draft is None and not runs_mtp(model):
+        return "--mtp cannot be used: this file lacks its NextN tensors, or llama.cpp cannot run them. Leave it out."
+    if job.draft and spec_type_for(job.draft) is not SpecType.MTP:
+        return "--mtp needs a model with NextN layers, and the --draft file is of another kind. Leave out --mtp."
+    blocks = len([layer for layer in (job.draft or model).layers if layer.nextn])
+    if model.architecture == "deepseek4" and blocks == 1 and job.engine.is_pinned:
+        # src/models/deepseek4.cpp gives the drafter a 3-D hidden state, which src/llama-graph.cpp asserts against.
+        return "This build of llama.cpp aborts at the first request when DeepSeek V4 drafts with MTP. Leave out --mtp."
+    return None
 
 
 def spec_type_for(draft: Model | None) -> SpecType:

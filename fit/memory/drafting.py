@@ -23,7 +23,8 @@ def hidden_state_bytes(job: Job, launch: Launch, device: str) -> int:
     batch = min(settings.batch, settings.context) + settings.n_parallel if device in holders else 0
     row = job.model.embedding_length * F32
     if kind is SpecType.MTP:
-        return (batch + 2 * settings.ubatch_tokens) * row if batch else 0
+        streams = max(1, job.model.number("hyper_connection.count"))  # the drafter reads them all (n_embd_out)
+        return (batch + 2 * settings.ubatch_tokens) * streams * row if batch else 0
     # Other drafters read the inputs of several blocks, which may be on any card.
     layers = job.draft.metadata.get(f"{job.draft.architecture}.target_layers") if job.draft else None
     count = len(layers) if isinstance(layers, tuple | list) else _EAGLE3_LAYERS

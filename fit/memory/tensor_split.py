@@ -58,9 +58,10 @@ def all_reduce_bytes(job: Job, launch: Launch) -> int:
     if launch.settings.draft_tokens and is_tensor_split(draft_launch(job, launch)):
         models.append(job.draft or job.model)
     # One buffer for each round, as large as the largest partial result (ggml_backend_meta_graph_compute).
-    rounds = math.ceil(math.log2(len(launch.placement.devices)))
+    # A buffer that grows is allocated before the old one is freed, which makes one more.
+    buffers = math.ceil(math.log2(len(launch.placement.devices))) + 1
     rows = sum(model.embedding_length * max(1, model.experts_used) for model in models)
-    return rounds * rows * launch.settings.ubatch_tokens * F32 + len(models) * _STAGING + _NCCL
+    return buffers * rows * launch.settings.ubatch_tokens * F32 + len(models) * _STAGING + _NCCL
 
 
 def _spread(
