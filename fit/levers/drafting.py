@@ -4,6 +4,8 @@ from fit.job import Job
 from fit.launch import Settings
 from fit.llamacpp.draft import SpecType, draft_lengths, mtp_problem, spec_type_for, with_drafting
 
+_TOO_MANY_USERS = 4  # the one published rig gained nothing with this many (scripts/speed_data/pairs.csv)
+
 
 def drafting_choices(job: Job, settings: Settings) -> list[Settings]:
     """Return the settings with each draft length. The first has no draft, unless the user asked for one."""
@@ -11,7 +13,7 @@ def drafting_choices(job: Job, settings: Settings) -> list[Settings]:
     drafts = [with_drafting(job, settings, tokens) for tokens in draft_lengths(job) if tokens]
     if drafting_is_asked_for(job):
         return drafts or [plain]
-    if not may_draft(job) or settings.embeddings:
+    if not may_draft(job) or settings.embeddings or settings.streams >= _TOO_MANY_USERS:
         return [plain]
     return [plain, *(one for one in drafts if one.n_parallel * (1 + one.draft_tokens) <= one.ubatch_tokens)]
 
