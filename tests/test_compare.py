@@ -36,7 +36,7 @@ def test_nothing_fits(cli):
 
 def test_the_table_of_local_models_fits_80_columns(cli, tiny_model):
     shown = cli("compare", tiny_model("plain"), tiny_model("moe"), "example:gpt-oss-120b", *SMALL).stdout
-    table = shown.partition("Recommended:")[0].splitlines()
+    table = shown.split("\n\n")[1].splitlines()
     assert max(map(len, table)) <= 80
     assert [sum(word in line for line in table) for word in ("yes", "short")] == [2, 1]
 
@@ -52,3 +52,36 @@ def test_a_folders_model_that_the_engine_refuses_is_left_out(cli, tiny_model, tm
     status, result = compare(cli, tmp_path, "--gpu", "none", "--ram", "8GiB")
     assert (status, [row["source"] for row in result["models"]]) == (0, [str(tmp_path / "good.gguf")])
     assert "newer.gguf" in result["findings"][0]["message"]
+
+
+LLAMA_70B = [f"example:llama-3.3-70b:{quant}" for quant in ("Q2_K", "Q4_K_M", "Q5_K_M", "Q8_0")]
+TWO_3090S = ("--gpu", "2x3090", "--ram", "64GB", "--no-verify")
+
+
+def test_a_quant_that_spills_into_ram_is_not_recommended(cli):
+    _, result = compare(cli, *LLAMA_70B, *TWO_3090S)
+    assert all(row["fits"] for row in result["models"])
+    assert result["recommended"] == LLAMA_70B[1]
+    assert result["fast_enough"]
+
+
+def test_a_low_min_speed_does_not_buy_unnoticed_quality(cli):
+    assert compare(cli, *LLAMA_70B[1:], *TWO_3090S, "--min-speed", "0.5")[1]["recommended"] == LLAMA_70B[1]
+
+
+def test_if_nothing_is_fast_enough_it_says_so_and_gives_the_fastest(cli):
+    lines = cli("compare", *LLAMA_70B[:2], *TWO_3090S, "--min-speed", "500").stdout.splitlines()
+    assert lines[0] == f"Recommended: {LLAMA_70B[0]}"
+    assert lines[1].startswith("None reaches 500 t/s")
+
+
+def test_the_largest_context_has_a_speed_of_its_own(cli):
+    (row,) = compare(cli, LLAMA_70B[1], *TWO_3090S)[1]["models"]
+    assert row["max_context"] > 4 * row["context"]
+    assert row["max_context_speed"]["decode_tps"] < row["speed"]["decode_tps"] / 2
+
+
+def test_a_min_speed_that_is_no_number_is_bad_input(cli):
+    result = cli("compare", LLAMA_70B[1], *TWO_3090S, "--min-speed", "fast")
+    assert result.returncode == 2
+    assert "--min-speed" in result.stderr

@@ -53,6 +53,7 @@ def serve(program, argv, env, log):
 def tight_plan(model, **request):
     """Plan for two cards that cannot hold the model between them."""
     request = {"ram": "8GB", "ctx": 2048, "ubatch": 64, "threads": 1, "margin": 0} | request
+    request |= {"ram_bandwidth": 2, "moe_cache": 0}  # or so small a model would be faster on the CPU
     whole = rigfit.plan(model, gpus="RTX 3090", **request).devices[0]
     mib = math.ceil((whole.compute_bytes + 0.4 * (whole.weights_bytes + whole.cache_bytes)) / MIB) + 1
     return rigfit.plan(model, gpus=f"2xRTX 3090:{mib}MiB", **request)
@@ -149,7 +150,8 @@ def write_mtp_model(path, tiny_model):
 
 def test_mtp_is_charged_for_its_layer_its_context_and_the_rollback(tiny_model, llama_server, standin_env, tmp_path):
     path = write_mtp_model(tmp_path / "mtp.gguf", tiny_model)
-    without, plan = (rigfit.plan(path, mtp=mtp, **ONE_CARD) for mtp in (False, True))
+    without = rigfit.plan(path, mtp=False, **ONE_CARD)
+    plan = rigfit.plan(path, mtp=True, draft_tokens=3, **ONE_CARD)
     assert plan.devices[0].weights_bytes > without.devices[0].weights_bytes
     assert plan.devices[0].cache_bytes > 2 * without.devices[0].cache_bytes
     assert extra(plan, "draft")["CUDA0"] > 0
@@ -159,7 +161,7 @@ def test_mtp_is_charged_for_its_layer_its_context_and_the_rollback(tiny_model, l
         standin_env,
         tmp_path / "log",
     )
-    estimated = rigfit.plan(path, mtp=True, verify=False, **ONE_CARD)
+    estimated = rigfit.plan(path, mtp=True, draft_tokens=3, verify=False, **ONE_CARD)
     assert estimated.devices[0].needed_bytes >= plan.devices[0].needed_bytes
 
 

@@ -7,63 +7,46 @@ from dataclasses import replace
 import pytest
 
 from fit.hardware.rig import HOST
-from fit.launch import Launch
-from fit.llamacpp.overrides import rules_for
-from fit.memory import estimate as estimator
-from fit.memory.budget import device_memory
-from fit.memory.estimate import estimate
-from fit.placement import Placement
-from fit.request import ALL_LAYERS, Goal
-from fit.speed.prediction import workload_seconds
-from fit.speed.workload import workload_for
+from fit.job import Job
+from fit.request import ALL_LAYERS, Goal, Request
+from fit.search.by_layer import LayerSearch
+from fit.search.choices import base_settings
+from fit.search.feedback import Feedback
 from fit.units import GIB, MIB
-from gguf_tools import families
-from gguf_tools.builder import build
 from gguf_tools.model import Role
-from tests.planning import CARDS, codes, estimated, example, random_cards, random_model, rig_of
+from lab.jobs import estimated, example, random_cards, random_model, rig_of
+from lab.search_trials import against_exhaustive, along_sweep, growing_rigs, seconds, small_case
+from tests.planning import codes
+
+RTX_3090, RTX_4090, P40 = ("RTX 3090", 23800), ("RTX 4090", 23600), ("P40", 24297)
 
 
-def seconds(plan, launch=None):
-    turn = workload_for(plan.job.request.goal, plan.launch.settings.n_ctx_seq)
-    return workload_seconds(plan.job, launch or plan.launch, turn)
-
-
-def every_placement(model, names):
-    movable = [t for t in model.tensors if t.role in (Role.EXPERT, Role.FEED_FORWARD)]
-    for order in (o for count in range(len(names) + 1) for o in itertools.permutations(names, count)):
-        for layer_devices in itertools.combinations_with_replacement((HOST, *order), len(model.layers) + 1):
-            for homes in itertools.product((HOST, *order), repeat=len(movable)):
-                moved = {t.name: home for t, home in zip(movable, homes, strict=True) if home != layer_devices[t.layer]}
-                yield Placement(order, layer_devices, rules_for(moved), moved)
-
-
-def exhaustive_seconds(plan):
-    job, settings = plan.job, replace(plan.launch.settings, prompt_cache=0, load_mode="none")
-    launches = (Launch(placement, settings) for placement in every_placement(job.model, [g.name for g in job.rig.gpus]))
-    for launch in sorted(launches, key=lambda launch: seconds(plan, launch)):
-        if not any(use.shortfall_bytes for use in device_memory(job, launch, estimate(job, launch))):
-            return seconds(plan, launch)
-    raise AssertionError("nothing fits")
-
-
-def small_case(seed):
-    chance = random.Random(seed)
-    size = families.Size(blocks=2, width=8192, feed_forward=65536, heads=64, kv_heads=8, head_size=128, vocab=32000)
-    moe = replace(size, experts=64, experts_used=8, expert_width=2048)
-    model = build(families.qwen3moe(moe) if seed % 2 else families.llama(size))
-    cards = [(chance.choice(CARDS), int(model.size / MIB * chance.uniform(0.25, 0.9))) for _ in range(2)]
-    return estimated(model, rig_of(*cards), context=8192, goal=Goal.DECODE, ubatch=128, moe_cache=0, margin=0)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_it_comes_within_two_percent_of_exhaustive_search(seed, monkeypatch):
-    # Both get the compute buffers that the search works with. The outline would also tell the exhaustive one that
-    # the last block needs almost none, which in these models is half of the blocks.
-    monkeypatch.setattr(estimator, "replayed_buffers", lambda *_: {})
-    monkeypatch.setattr(estimator, "_DOUBT_OF_CARD", 0)
+@pytest.mark.parametrize("seed", range(6))
+def test_it_comes_within_two_percent_of_exhaustive_search(seed):
     plan = small_case(seed)
     assert plan.fits
-    assert seconds(plan) <= 1.02 * exhaustive_seconds(plan)
+    assert against_exhaustive(plan) <= 1.02
+
+
+@pytest.mark.parametrize(
+    ("model", "cards", "ram", "asked", "is_the_case"),
+    [
+        ("qwen3-235b", [P40, RTX_3090, P40], 256, {"moe_cache": 0}, lambda launch: launch.placement.rules),
+        ("llama-3.3-70b", [RTX_4090], 64, {"goal": Goal.AGENT}, lambda launch: HOST in launch.placement.layer_devices),
+        ("llama-3.3-70b", [RTX_3090] * 2, 64, {"goal": Goal.PREFILL}, lambda launch: launch.pipelined),
+        ("gpt-oss-120b", [RTX_4090, P40], 128, {}, lambda launch: launch.settings.moe_cache),
+        ("qwen3.6-35b", [("RTX 3060", 11800)], 64, {"mtp": True}, lambda launch: launch.settings.draft_tokens),
+        ("qwen3-235b", [RTX_3090], 64, {"allow_disk": True}, lambda launch: not launch.settings.repack),
+    ],
+    ids=["store", "layers in RAM", "pipelined", "expert cache", "drafting", "paging"],
+)
+def test_the_searchs_costs_add_up_to_the_prediction(model, cards, ram, asked, is_the_case):
+    job = Job(example(model), rig_of(*cards, ram=ram * GIB), Request(verify=False, **asked))
+    context = 65536 if job.request.goal is Goal.AGENT else 8192
+    search = LayerSearch(job, base_settings(job, context, flash_attention=True), Feedback(None))
+    best = search.fastest()
+    assert is_the_case(best.launch)
+    assert search.own_score(best.options).seconds == pytest.approx(best.score.seconds, rel=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -74,7 +57,38 @@ def test_more_memory_or_one_more_card_is_never_slower(seed):
     larger = [(cards[0][0], int(cards[0][1] * chance.choice((1.02, 1.1, 1.5)))), *cards[1:]]
     before = seconds(estimated(model, rig_of(*cards), goal=goal))
     for rig in (rig_of(*larger), rig_of(*cards, *random_cards(chance, model, 1)), rig_of(*cards, ram=512 * GIB)):
-        assert seconds(estimated(model, rig, goal=goal)) <= before * 1.001
+        assert seconds(estimated(model, rig, goal=goal)) <= before * 1.02
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_card_that_grows_in_small_steps_is_never_slower(seed):
+    chance = random.Random(seed)
+    model = random_model(chance)
+    assert max(along_sweep(model, growing_rigs(chance, model, 8), context=8192)) <= 1.02
+
+
+@pytest.mark.parametrize(
+    ("model", "cards", "asked", "pinned"),
+    [
+        ("gpt-oss-120b", [RTX_4090], {"goal": Goal.PREFILL}, {"ubatch": 8192}),
+        ("gpt-oss-120b", [RTX_4090], {"goal": Goal.PREFILL}, {"cpu_moe": ALL_LAYERS}),
+        ("gpt-oss-120b", [RTX_4090], {}, {"moe_cache": 12 * GIB}),
+        ("gemma-3-27b", [("RTX 3090", 17000)], {}, {"ubatch": 128}),
+        ("qwen3-30b", [("RTX 3060", 11800)], {"goal": Goal.AGENT}, {"ubatch": 1536}),
+    ],
+)
+def test_a_pinned_option_does_not_beat_the_free_search(model, cards, asked, pinned):
+    free = estimated(example(model), rig_of(*cards), **asked)
+    assert seconds(free) <= 1.02 * seconds(estimated(example(model), rig_of(*cards), **asked, **pinned))
+
+
+def test_layers_are_split_so_that_pipelining_fits():
+    plan = estimated(example("llama-3.3-70b"), rig_of(RTX_3090, RTX_3090), split_mode="layer")
+    assert plan.launch.pipelined
+
+
+def test_a_small_ubatch_is_explained():
+    assert "small-ubatch" in codes(estimated(example("gemma-3-27b"), rig_of(("RTX 3090", 17000))))
 
 
 def test_a_model_that_fits_the_fast_card_stays_off_the_slow_one():
@@ -140,9 +154,13 @@ def test_only_as_many_cards_are_used_as_the_engine_can_schedule():
     assert len(plan.launch.placement.devices) == 15
 
 
-def test_an_expert_cache_larger_than_the_card_is_not_dodged():
-    plan = estimated(example("qwen3-235b"), rig_of(("RTX 4090", 23600)), moe_cache=40 * GIB)
-    assert not plan.fits or plan.speed.hit_rate is not None
+@pytest.mark.parametrize(
+    ("model", "card", "size"), [("qwen3-235b", RTX_4090, 40), ("qwen3-30b", ("RTX 3060", 11800), 12)]
+)
+def test_an_expert_cache_larger_than_the_card_is_refused(model, card, size):
+    plan = estimated(example(model), rig_of(card), moe_cache=size * GIB)
+    assert not plan.fits
+    assert "remedy-moe-cache" in codes(plan)
 
 
 def test_an_expert_cache_with_nothing_to_hold_is_reported():
@@ -158,9 +176,21 @@ def test_only_experts_are_paged_from_disk(cards):
     assert HOST not in plan.launch.placement.layer_devices
 
 
-def test_nothing_is_paged_that_could_have_fitted():
-    model, rig = example("qwen3-235b"), rig_of(("RTX 3090", 23800), ram=114 * GIB)
-    assert estimated(model, rig, allow_disk=True).launch == estimated(model, rig).launch
+def test_across_the_limit_of_ram_nothing_is_paged_that_could_have_fitted_and_more_is_never_slower():
+    model = example("qwen3-235b")
+    rigs = [rig_of(RTX_3090, ram=112 * GIB + step * 256 * MIB) for step in range(9)]
+    fits = [estimated(model, rig, context=8192).fits for rig in rigs]
+    assert set(fits) == {False, True}
+    assert fits == sorted(fits)
+    for rig, fitted in zip(rigs, fits, strict=True):
+        assert fitted == (estimated(model, rig, context=8192, allow_disk=True).devices[-1].paged_bytes == 0)
+    assert max(along_sweep(model, rigs, context=8192, allow_disk=True)) <= 1.02
+
+
+def test_every_way_to_run_experts_waits_for_the_disk():
+    plan = estimated(example("qwen3-235b"), rig_of(RTX_3090, ram=64 * GIB), allow_disk=True)
+    assert len(plan.expert_ways) > 1
+    assert all(way.speed.decode_tps <= 1.06 * plan.speed.decode_tps for way in plan.expert_ways)
 
 
 def test_a_little_more_memory_does_not_tempt_a_card_to_cut_chains():

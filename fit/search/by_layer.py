@@ -81,7 +81,7 @@ class LayerSearch(Descent):
                 builder, starts(builder), min(_CLIMB_EFFORT, _EFFORT_FOR_ALL_ORDERS // max(1, len(self._orders)))
             )
         self._layouts[options] = layout
-        return _reluctant(options, layout)
+        return self.own_score(options)
 
     def settle(self, options: Options, best: Candidate | None) -> Candidate | None:
         builder = self._builder(options)
@@ -111,6 +111,10 @@ class LayerSearch(Descent):
         self._builders.clear()
         for overheads in self._overheads.values():
             overheads.forget()
+
+    def own_score(self, options: Options) -> Score:
+        """Return the score that the search's own sums give to its best layout for these options."""
+        return _reluctant(options, self._layouts[options])
 
     def found(self, candidate: Candidate) -> bool:
         """Return whether the candidate is one of this search's."""
