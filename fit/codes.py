@@ -96,7 +96,6 @@ class Code(StrEnum):
         "saved-state-too-large",
         "RAM cannot hold all that saved prompts and checkpoints may grow to.",
     )
-    NO_NEXTN = "no-nextn", "The command drafts with NextN blocks, and the model has none."
     DRAFT_SPREAD = "draft-spread", "The draft model is spread over GPUs differently from how it is counted."
     DRAFT_GAIN_NOT_MODELLED = "draft-gain-not-modelled", "The speeds leave out what drafting with n-grams gains."
 

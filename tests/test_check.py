@@ -225,6 +225,6 @@ def test_drafting_without_nextn_blocks_does_not_start(cli, llama_server, tiny_mo
         str(tmp_path / "s.sock"),
     ]
     assert subprocess.run([llama_server, *words], capture_output=True, timeout=120).returncode != 0
-    plan = report(cli("check", "--gpu", "none", "--ram", "16GiB", "--json", "--", *words))
-    assert not plan["starts"]
-    assert messages(plan, "no-nextn")
+    result = cli("check", "--gpu", "none", "--ram", "16GiB", "--no-verify", "--", *words)
+    assert result.returncode == 2
+    assert "needs NextN blocks" in result.stderr

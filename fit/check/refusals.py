@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from fit.experts.cache import cache_is_usable, smallest_cache
 from fit.hardware.rig import Gpu
+from fit.job import Job
 from fit.launch import Settings
+from fit.llamacpp.draft import runs_mtp
 from fit.llamacpp.flash_attention import cache_type_problem
 from fit.placement import Placement
 from fit.units import MIB
@@ -16,6 +18,14 @@ from gguf_tools.types import type_named
 def refuse_split_mode(mode: str, gpus: Sequence[Gpu]) -> None:
     if mode == "row" and gpus:
         raise InputError("--split-mode row no longer loads: the CUDA backend has dropped it. Use --split-mode layer.")
+
+
+def refuse_drafting(job: Job) -> None:
+    if job.request.mtp and not job.draft and not runs_mtp(job.model):
+        raise InputError(
+            "--spec-type draft-mtp needs NextN blocks. This model has none, so llama-server exits. "
+            "Leave it out, or name the model's mtp- file with -md."
+        )
 
 
 def refuse_cache(model: Model, placement: Placement, settings: Settings) -> None:

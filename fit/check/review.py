@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from fit.codes import Code
-from fit.findings import Finding, error, warning
+from fit.findings import Finding, warning
 from fit.hardware.numa import reach
 from fit.hardware.rig import HOST
-from fit.llamacpp.draft import runs_mtp
 from fit.llamacpp.overrides import rule_effects
 from fit.llamacpp.read_args import Command
 from fit.memory.host import saved_bytes
@@ -116,9 +115,6 @@ def _saved_state(command: Command, plan: Plan) -> Iterator[Finding]:
 
 def _draft(command: Command, plan: Plan) -> Iterator[Finding]:
     holder = plan.launch.settings.draft_device
-    if command.mtp and not plan.job.draft and not runs_mtp(plan.job.model):
-        message = "--spec-type draft-mtp needs NextN blocks. This model has none, so llama-server exits on it."
-        yield error(Code.NO_NEXTN, message, "Leave it out, or name the model's mtp- file with -md.")
     if command.draft and holder and len(command.draft_devices or ()) > 1:
         message = f"The draft model is counted whole on {holder}, but this command spreads it over several GPUs."
         yield warning(Code.DRAFT_SPREAD, message, f"Use --spec-draft-device {holder}, so that these figures hold.")

@@ -13,6 +13,7 @@ from fit.check.files.launch_file import Launches
 from fit.check.files.process import Process
 from fit.check.files.unknown import as_written, is_unknown
 from fit.check.process_command import command_of, engine_for
+from fit.check.refusals import refuse_drafting
 from fit.check.review import review
 from fit.check.verdict import Checked, Verdict, verdict_on
 from fit.codes import Code
@@ -96,6 +97,7 @@ def assess_command(process: Process, command: Command, job: Job, rig_names: Mapp
     if asked_for := [gpu for gpu in gpus_in_use(command, job.rig) if gpu in job.rig.left_out]:
         job = replace(job, rig=with_only(job.rig, [*job.rig.gpus, *asked_for]))
     job = replace(job, request=replace(job.request, mtp=command.mtp))
+    refuse_drafting(job)
     plan = assess_launch(job, launch_of(command, job.model, job.rig, job.engine), job.request.depth)
     own = [*process.findings, *variable_findings(_own_variables(process), job.rig), *command.findings]
     names_fork = any(finding.code == Code.FORK for finding in own)
