@@ -20,6 +20,7 @@ from gguf_tools.builder import build
 from gguf_tools.families import Size
 from lab.architectures import TOLERANCE, architecture_models, largest_difference
 from lab.jobs import example, rig_of
+from lab.more_models import more_models
 from lab.nullcuda.load import LoadError, load
 from lab.random_loads import DRIVER_BYTES, MOST_IDLE_BYTES, for_the_server, random_plan, rooms
 from runtime.planning import plan_job, prepare_job
@@ -81,6 +82,16 @@ def test_a_plan_that_drafts_serves_all_its_users(model, cards, asked, by_server)
 def test_a_model_whose_mtp_aborts_the_server_gets_a_plan_that_serves():
     plan = plan_job(job_for("deepseek-v4-flash", [("H100", 80000)] * 3, context=2048))
     require_room_for_the_driver(plan, served=True)
+
+
+def test_a_compute_buffer_that_grows_under_work_has_the_room(counter):
+    model = build(more_models()["qwen3vlmoe"], "Q4_K_M")
+    settings = Settings(49152, 1, 1, n_parallel=3, batch=4096, ubatch=4096, cache_k="q8_0", cache_v="q8_0")
+    rule = Rule(r"blk\.([4-9]|\d\d)\.ffn_.*_exps", HOST)
+    plan = whole_on_one_card(model, ("A100", 40000), counter, settings, [rule])
+    real = load(plan)
+    assert real.peaks["CUDA0"] - real.pools["CUDA0"] > real.buffers["CUDA0"].total + 128 * MIB
+    assert rooms(plan, real)[0].kept >= DRIVER_BYTES
 
 
 @pytest.mark.parametrize("seed", range(5))

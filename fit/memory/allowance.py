@@ -34,8 +34,10 @@ _WHOLE_PAGES = 10 * MIB  # the driver rounds each buffer, and the pool, up to 2 
 # beside 239 GiB of pinned weights (llama.cpp discussion 19248).
 _PINNED_BYTES_PER_TABLE_BYTE = 512
 
-_REGROWN_ROWS = 2  # measured on null CUDA (scripts/bench_loads.py), in rows of the model's width
-_MOST_REGROWTH = 128 * MIB
+# Measured on null CUDA (scripts/bench_loads.py), in rows of the model's width. Most buffers do not grow at all.
+_REGROWN_ROWS = 2
+_REGROWN_ROWS_WITH_UPLOADS = 3  # uploaded weights leave larger holes
+_WIDEST_REGROWN_ROW = 64 * MIB
 
 # Another build needs another compute buffer: build 7880 takes 4089 MiB on Kimi's first P40, and the pinned one 2798.
 _OTHER_BUILD_SHARE = 0.5
@@ -137,7 +139,8 @@ def _real_load(job: Job, settings: Settings, roles: DeviceRoles, fusion: int | N
     (ggml_backend_sched_reserve_size). Later batches of odd sizes are laid out anew, and the buffer may grow again.
     """
     row = job.model.embedding_length * settings.ubatch_tokens * F32
-    regrowth = min(_REGROWN_ROWS * row, _MOST_REGROWTH)
+    rows = _REGROWN_ROWS_WITH_UPLOADS if roles.uploaded_weights else _REGROWN_ROWS
+    regrowth = rows * min(row, _WIDEST_REGROWN_ROW)
     if fusion is not None:  # virtual cards have reserved as a real load does, with fused kernels
         return max(0, fusion) + regrowth  # the user can turn fusion off, so a saving is not taken
     if job.engine.counts_itself:  # its count has the fused kernels in it
