@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fit.hardware.rig import HOST, Calibration
+from fit.hardware.rig import HOST, Calibration, Gpu
 from fit.job import Job
 from fit.launch import Settings
 from fit.llamacpp.draft import SpecType
@@ -50,6 +50,7 @@ class OpCosts:
         self._depth = depth
         self.constants = constants or fitted()
         self._gpus = {gpu.name: gpu for gpu in rig.gpus}
+        self._twins = _twins(rig.gpus)
         self._calibration = rig.calibration or Calibration()
         self._processors = {HOST: host_processor(rig.host, settings, self.constants)}
         self._known: dict[tuple[object, ...], Time] = {}
@@ -66,7 +67,7 @@ class OpCosts:
         """Return what multiplying by a tensor costs, if it is kept on this device."""
         if is_lookup(tensor) or (tensor.layer is not None and tensor.layer not in self.graph.blocks):
             return Time()
-        key = (device, *kind_of(self._model, tensor))
+        key = (self._twins[device], *kind_of(self._model, tensor))
         if key not in self._known:
             self._known[key] = self._price_tensor(tensor, device)
         return self._known[key]
@@ -80,7 +81,7 @@ class OpCosts:
         if block is None:
             return Time()
         layer = self._model.layers[index]
-        key = (device, block.kernels, layer, heads)
+        key = (self._twins[device], block.kernels, layer, heads)
         if key not in self._known:
             self._known[key] = self._price_layer(layer, block.kernels, device, heads)
         return self._known[key]
@@ -295,6 +296,13 @@ class OpCosts:
             decode * (factors.cpu_decode if decoder == HOST else factors.gpu_decode),
             prefill * (factors.cpu_prefill if prefiller == HOST else factors.gpu_prefill),
         )
+
+
+def _twins(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """Return, for each device, the first one on which everything costs the same."""
+    firsts: dict[tuple[object, ...], str] = {}
+    twins = {gpu.name: firsts.setdefault((gpu.card, gpu.backend, gpu.link_gbs, gpu.remote), gpu.name) for gpu in gpus}
+    return twins | {HOST: HOST}
 
 
 def _share_read(model: Model, tensor: Tensor, tokens: float, evenness: float) -> float:

@@ -73,13 +73,17 @@ class TimeBreakdown:
 
     def bottleneck(self, *, short_of_cores: bool) -> tuple[Limit, str]:
         """Return what limits decode, and a sentence on the largest part of a token that it causes."""
-        parts: defaultdict[Limit, defaultdict[tuple[Work, bool], float]] = defaultdict(lambda: defaultdict(float))
-        for (work, device), spent in self._decode.items():
-            parts[_limit(work, device, short_of_cores=short_of_cores)][work, device == HOST] += spent
-        if not parts:
+        # A card's reading of weights counts together. Its small kernels are held back by something else.
+        causes: defaultdict[tuple[Limit, bool], dict[tuple[Work, bool], float]] = defaultdict(
+            lambda: defaultdict(float)
+        )
+        for (work, device), seconds in self._decode.items():
+            limit = _limit(work, device, short_of_cores=short_of_cores)
+            causes[limit, limit is Limit.CARD and work is Work.LAYERS][work, device == HOST] += seconds
+        if not causes:
             return Limit.CARD, "the model has no weights to read"
-        limit = max(parts, key=lambda limit: sum(parts[limit].values()))
-        (work, on_cpu), spent = max(parts[limit].items(), key=lambda item: item[1])
+        (limit, _), parts = max(causes.items(), key=lambda cause: sum(cause[1].values()))
+        (work, on_cpu), spent = max(parts.items(), key=lambda item: item[1])
         return limit, f"{spent / self.total().decode:.0%} of each token is {self._doing(work, limit, on_cpu=on_cpu)}"
 
     def _doing(self, work: Work, limit: Limit, *, on_cpu: bool) -> str:
