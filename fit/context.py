@@ -5,11 +5,9 @@ from collections.abc import Callable
 
 from fit.job import Job
 from fit.launch import CELL_STEP
-from fit.memory.lazy_tables import lazy_bytes
-from fit.memory.weights import loaded_tensors
 from fit.plan import Plan
 from fit.search.feedback import Feedback
-from fit.search.solver import any_fit, solve
+from fit.search.solver import any_fit, solve, weights_exceed_memory
 from fit.speed.workload import default_context
 
 _LEAST_DEFAULT = 4096
@@ -46,7 +44,7 @@ def longest_context(fits: Callable[[int], bool], limit: int) -> int:
 
 def _at_default(job: Job, context: int, feedback: Feedback) -> Plan:
     """Return the plan at the default context, which is halved while that makes the model fit."""
-    if _weights_are_too_large(job):
+    if weights_exceed_memory(job) and not job.request.allow_disk:
         context = min(context, _LEAST_DEFAULT)
     plan = solve(job, context, feedback)
     while not plan.fits and context > _LEAST_DEFAULT:
@@ -54,13 +52,6 @@ def _at_default(job: Job, context: int, feedback: Feedback) -> Plan:
         if context == _LEAST_DEFAULT or any_fit(job, context, feedback):
             plan = solve(job, context, feedback)
     return plan
-
-
-def _weights_are_too_large(job: Job) -> bool:
-    """Return whether the weights alone are more than all the memory that there is."""
-    memory = job.rig.host.ram_bytes + sum(gpu.free_bytes for gpu in job.rig.gpus if not gpu.shares_ram)
-    weights = sum(size for _, size in loaded_tensors(job.model)) - lazy_bytes(job)
-    return weights > memory and not job.request.allow_disk
 
 
 def _at_longest(job: Job, trained: int, feedback: Feedback) -> Plan:

@@ -7,13 +7,13 @@ from functools import cached_property
 from fit.experts.cache import smallest_cache
 from fit.hardware.rig import HOST
 from fit.job import Job
-from fit.launch import USUAL_UBATCH, Launch, Settings
+from fit.launch import Launch, Settings
 from fit.levers.offload import with_offload_min_batch
 from fit.llamacpp.draft import drafts_mtp
 from fit.plan import Way
 from fit.search.builder import LayoutBuilder
 from fit.search.candidate import Candidate, beats, judge, reluctance
-from fit.search.choices import leanest, nearby_settings, with_ubatch
+from fit.search.choices import leanest, nearby_settings
 from fit.search.costs import SearchCosts, cacheable
 from fit.search.descent import Descent
 from fit.search.feedback import Feedback
@@ -45,36 +45,36 @@ class LayerSearch(Descent):
         self._feedback = feedback
         self._workload = workload_for(job.request.goal, settings.n_ctx_seq)
         self._compute_shares: Shares = {}
-        self._overheads: dict[tuple[Settings, bool], Overheads] = {}
+        self._overheads: dict[tuple[Settings, tuple[str, ...], str], Overheads] = {}
         self._packers: dict[tuple[Settings, str | None], Packer] = {}
         self._builders: dict[Options, LayoutBuilder] = {}
         self._layouts: dict[Options, Layout] = {}
 
     def first_options(self) -> Iterator[Options]:
-        yield from self._in_orders(self._settings, self._orders)
+        yield from self._in_every_order(self._settings)
 
     def leanest_options(self) -> Iterator[Options]:
         settings = leanest(self._job, self._settings)
-        yield from (options for options in self._in_orders(settings, self._orders) if not options.pipelined)
+        yield from (options for options in self._in_every_order(settings) if not options.pipelined)
 
-    def nearby_options(self, best: Candidate) -> Iterator[Options]:
-        options = best.options
-        for settings in nearby_settings(self._job, options.settings):
-            yield options.with_settings(settings)
-            if options.pipelined and settings.draft_tokens != options.settings.draft_tokens:
-                yield replace(options, settings=settings, pipelined=False)
-        for other in self._in_orders(options.settings, self._best_orders()):
-            yield other if other.pipelined or not other.order else replace(other, cache_share=options.cache_share)
-        yield from self._pipelined_or_not(options)
+    def nearby_options(self, options: Options) -> Iterator[Options]:
+        yield from map(options.with_settings, nearby_settings(self._job, options.settings))
+        if options.order:
+            yield from (replace(options, order=order) for order in self._best_orders())
         yield from self._with_other_caches(options)
+        if options.kind != "plain":
+            yield Options(options.settings, options.order)
+        elif self._may_pipeline(options.order):  # that needs more room
+            yield replace(options, pipelined=True)
+            yield Options(leanest(self._job, options.settings), options.order, pipelined=True)
 
-    def hope(self, options: Options, best: Candidate | None) -> Score | None:
+    def hope(self, options: Options) -> Score | None:
         builder = self._builder(options)
         if options.pipelined and not builder.may_fit_on_cards:
             return None
         if known := self._layouts.get(options):
             layout = climb(builder, builder.lay_out(known.split), _NEARBY_EFFORT, step=1)
-        elif like := self._most_like(options, best):
+        elif like := self._most_like(options):
             layout = best_from(builder, [like.split, *starts(builder)], _NEARBY_EFFORT)
         else:
             layout = best_from(
@@ -83,7 +83,8 @@ class LayerSearch(Descent):
         self._layouts[options] = layout
         return self.own_score(options)
 
-    def settle(self, options: Options, best: Candidate | None) -> Candidate | None:
+    def settle(self, options: Options) -> tuple[Score, Candidate | None]:
+        best = self.best
         builder = self._builder(options)
         judged: dict[Launch, tuple[Candidate, Layout]] = {}
         builder.forget()
@@ -98,14 +99,14 @@ class LayerSearch(Descent):
             judged[launch] = found, layout
             if beats(found.score, best):
                 best = found
-            if not (layout.score.fits or found.score.fits) and len(judged) > 1:
+            if not (layout.score.fits or found.score.fits) and _is_near_enough(found, layout, len(judged)):
                 break
             builder.overheads.learn(layout, found.devices)
             layout = self._after_learning(builder, layout)
         if not judged:
-            return None
+            return _reluctant(options, layout), None
         found, self._layouts[options] = min(judged.values(), key=lambda pair: pair[0].score)
-        return found
+        return found.score if found.score.fits else _reluctant(options, layout), found
 
     def forget(self) -> None:
         self._builders.clear()
@@ -122,6 +123,8 @@ class LayerSearch(Descent):
 
     def expert_ways(self, chosen: Options) -> dict[Way, tuple[Launch, bool]]:
         """Return a launch for each way to run the experts in RAM, and whether the search expects it to fit."""
+        if chosen.pipelined or not chosen.order:
+            return {}
         plain = replace(chosen, settings=replace(chosen.settings, moe_cache=0), cache_share=0.0)
         ways: dict[Way, list[Options]] = {"cpu": [plain]}
         if not self._job.engine.has_expert_cache or not self._has_cacheable_layers(self._laid_out(plain), plain):
@@ -139,16 +142,14 @@ class LayerSearch(Descent):
                 found[way] = self._launch(options, self._layouts[options]), self._layouts[options].score.fits
         return found
 
-    def _most_like(self, options: Options, best: Candidate | None) -> Layout | None:
-        """Return a layout whose split suits the same cards in the same order, the best candidate's if it can be."""
-        for other in (best.options, *self._layouts) if best else self._layouts:
-            if _family(other) == _family(options):
-                return self._layouts[other]
-        return None
+    def _most_like(self, options: Options) -> Layout | None:
+        """Return the best layout of the same kind on the same cards in the same order."""
+        alike = (other for other in self._layouts if other.order == options.order and other.kind == options.kind)
+        return min((self._layouts[other] for other in alike), key=score_of, default=None)
 
     def _laid_out(self, options: Options) -> Layout:
         if options not in self._layouts:
-            self.hope(options, self._best)
+            self.hope(options)
         return self._layouts[options]
 
     def _after_learning(self, builder: LayoutBuilder, layout: Layout) -> Layout:
@@ -164,33 +165,23 @@ class LayerSearch(Descent):
         ranked = sorted(self._layouts, key=lambda options: self._layouts[options].score)
         return list(dict.fromkeys(options.order for options in ranked if options.order))[:_ORDERS_KEPT]
 
-    def _in_orders(self, settings: Settings, orders: list[tuple[str, ...]]) -> Iterator[Options]:
-        for order in orders:
+    def _in_every_order(self, settings: Settings) -> Iterator[Options]:
+        for order in self._orders:
             if self._may_pipeline(order):
                 yield Options(settings, order, pipelined=True)
             yield Options(settings, order)
         if not settings.moe_cache:
             yield Options(settings, ())
 
-    def _pipelined_or_not(self, options: Options) -> Iterator[Options]:
-        """Yield the other of the two. A pipeline needs more room, and gains most from many small ubatches."""
-        if not self._may_pipeline(options.order) or options.cache_share:
-            return
-        other = replace(options, pipelined=not options.pipelined)
-        yield other.with_settings(leanest(self._job, options.settings))
-        if other.pipelined and not self._job.request.ubatch and not options.settings.embeddings:
-            yield other.with_settings(with_ubatch(options.settings, USUAL_UBATCH))
-            yield other.with_settings(with_ubatch(options.settings, USUAL_UBATCH // 2))
-
     def _with_other_caches(self, options: Options) -> Iterator[Options]:
         job = self._job
         if job.request.moe_cache is not None or not job.engine.has_expert_cache or options.pipelined:
             return
+        if job.request.allow_disk:  # the experts that a cache pushes out would go to disk
+            return
         if any(job.rig.gpu(name).shares_ram for name in options.order):  # the cache would be a copy in the same RAM
             return
-        if options.cache_share:
-            yield replace(options, cache_share=0.0)
-        elif not self._has_cacheable_layers(self._layouts[options], options):
+        if not options.cache_share and not self._has_cacheable_layers(self._layouts[options], options):
             return
         # A measured hit rate would be credited to any size, so then only the largest is tried.
         shares = _CACHE_SHARES if job.request.moe_hit_rate is None else _CACHE_SHARES[:1]
@@ -215,7 +206,7 @@ class LayerSearch(Descent):
 
     def _builder(self, options: Options) -> LayoutBuilder:
         if options not in self._builders:
-            key = (options.settings, bool(options.cache_share))
+            key = (options.settings, options.order, options.kind)
             if key not in self._overheads:
                 self._overheads[key] = Overheads(self._job, options.settings, self._compute_shares)
             self._builders[options] = LayoutBuilder(
@@ -246,9 +237,9 @@ class LayerSearch(Descent):
         return launch_of(self._job, options, self._movable(options.settings), layout, min_batch)
 
 
-def _family(options: Options) -> tuple[object, ...]:
-    """Return what is the same for options that suit the same split."""
-    return options.order, options.pipelined, bool(options.cache_share)
+def _is_near_enough(found: Candidate, layout: Layout, rounds: int) -> bool:
+    """Return whether a launch that does not fit shows well enough by how much."""
+    return rounds > 1 and found.score.card_shortfall <= layout.score.card_shortfall + MIB
 
 
 def _reluctant(options: Options, layout: Layout) -> Score:

@@ -1,5 +1,6 @@
 """The search with `--split-mode tensor`: which cards, their shares, and the settings."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from fit.speed.prediction import workload_seconds
 from fit.speed.workload import workload_for
 
 _ROUNDS = 3
+_NO_USE = Score(0, 0, 0, math.inf)
 
 
 class TensorSearch(Descent):
@@ -36,22 +38,21 @@ class TensorSearch(Descent):
     def leanest_options(self) -> Iterator[Options]:
         yield Options(leanest(self._job, self._settings), ())
 
-    def nearby_options(self, best: Candidate) -> Iterator[Options]:
-        for settings in nearby_settings(self._job, best.options.settings):
-            yield Options(settings, ())
+    def nearby_options(self, options: Options) -> Iterator[Options]:
+        yield from map(options.with_settings, nearby_settings(self._job, options.settings))
 
-    def hope(self, options: Options, best: Candidate | None) -> Score | None:
+    def hope(self, options: Options) -> Score | None:
         """Return the time of the best placement so far under these options, as if it still fitted."""
-        if best and best.score.fits:
-            return self._as_if_it_fits(self._completed(Launch(best.launch.placement, options.settings)))
+        if self.best and self.best.score.fits:
+            return self._as_if_it_fits(self._completed(Launch(self.best.launch.placement, options.settings)))
         return min(map(self._as_if_it_fits, self._fastest_first(options, {})), default=None)
 
-    def settle(self, options: Options, best: Candidate | None) -> Candidate | None:
+    def settle(self, options: Options) -> tuple[Score, Candidate | None]:
         judged: dict[Launch, Candidate] = {}
         extra: dict[str, int] = {}
         for _ in range(_ROUNDS):
             launches = [launch for launch in self._fastest_first(options, extra) if launch not in judged]
-            if not launches or not beats(self._as_if_it_fits(launches[0]), best):
+            if not launches or not beats(self._as_if_it_fits(launches[0]), self.best):
                 break
             for launch in launches:
                 judged[launch] = found = judge(self._job, options, launch, self._feedback.expected(self._job, launch))
@@ -60,7 +61,8 @@ class TensorSearch(Descent):
             if judged[launches[0]].score.fits:
                 break
             extra = self._beyond_the_estimate(judged[launches[0]])
-        return min(judged.values(), key=lambda found: found.score, default=None)
+        best = min(judged.values(), key=lambda found: found.score, default=None)
+        return best.score if best else _NO_USE, best
 
     def forget(self) -> None:
         """Nothing is kept that the engine's counts could change."""

@@ -66,9 +66,12 @@ def nearby_settings(job: Job, settings: Settings) -> Iterator[Settings]:
         if size != settings.ubatch and (size in beside or size.bit_count() == 1):
             yield with_ubatch(settings, size)
     drafts = [other for other in drafting_choices(job, settings) if other != settings]
-    yield from drafts
-    if drafts and not settings.draft_tokens:  # a drafter may have room only beside small buffers
-        yield leanest(job, drafts[len(drafts) // 2])
+    if settings.draft_tokens:
+        yield from (other for other in drafts if other.draft_tokens <= settings.draft_tokens + 1)
+    elif drafts:
+        middle = drafts[len(drafts) // 2]
+        yield from (drafts[0], middle)
+        yield leanest(job, middle)  # a drafter may have room only beside small buffers
 
 
 def _ubatches(job: Job, settings: Settings) -> list[int]:

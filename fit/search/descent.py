@@ -6,65 +6,88 @@ from collections.abc import Iterable
 from fit.search.candidate import Candidate, beats
 from fit.search.layout import Options, Score
 
+_WITHIN_REACH = 1.6  # times the best time: another ubatch or a drafter may still make up for this much
+_MOST_SHORT_JUDGED = 2  # options that are not expected to fit
+
 
 class Descent(ABC):
-    """A subclass places the model for one `--split-mode`."""
+    """A subclass places the model for one `--split-mode`.
+
+    Plain, pipelined and cached launches each want other settings, so the best of each kind is followed.
+    """
 
     def __init__(self) -> None:
-        self._best: Candidate | None = None
+        self.best: Candidate | None = None
         self._hopes: dict[Options, Score | None] = {}
-        self._settled: set[Options] = set()
+        self._settled: dict[Options, Score] = {}
+        self._followed: set[Options] = set()
 
     def fastest(self) -> Candidate | None:
         """Return the fastest candidate that fits, or else the one that is least short, if there is any."""
-        if self._best is None:
-            self._consider(self.first_options())
-        if self._best is None or not self._best.score.fits:
-            self._consider(self.leanest_options())
-        known = None
-        while self._best is not known and self._best is not None and self._best.score.fits:
-            known = self._best
-            self._consider(self.nearby_options(known))
-        return self._best
+        self._hope_for(self.first_options())
+        while self._settle_next() or self._follow_leaders():
+            pass
+        return self.best
 
     def any_that_fits(self) -> Candidate | None:
         """Return a candidate that fits, with no regard for its speed, or None."""
         for options in self.leanest_options():
-            hope = self.hope(options, None)
-            found = self.settle(options, None) if hope and hope.fits else None
+            hope = self.hope(options)
+            found = self.settle(options)[1] if hope and hope.fits else None
             if found and found.score.fits:
                 return found
         return None
 
-    def judge_again(self) -> Candidate | None:
-        """Return the best candidate with the best options so far, after the estimate was corrected."""
-        best, self._best = self._best, None
-        self._hopes.clear()
+    def judge_again(self, *, afresh: bool) -> None:
+        """Go on with a corrected estimate. `afresh`: it is now so much lower that the hopes were too modest."""
+        best, self.best = self.best, None
         self._settled.clear()
         self.forget()
-        if best is None:
-            return None
-        self._consider([best.options])
-        if self._best is None or not self._best.score.fits:
-            self._consider(self.first_options())
-        return self._best
+        if best:
+            self._settle(best.options)
+        if afresh:
+            self._hopes.clear()
+            self._followed.clear()
 
-    def _consider(self, choices: Iterable[Options]) -> None:
-        hopeful = []
-        for options in dict.fromkeys(choices):
+    def _hope_for(self, choices: Iterable[Options]) -> bool:
+        """Return whether any of the options was new."""
+        known = len(self._hopes)
+        for options in choices:
             if options not in self._hopes:
-                self._hopes[options] = self.hope(options, self._best)
-            hope = self._hopes[options]
-            if hope and options not in self._settled:
-                hopeful.append((hope, options))
-        hopeful.sort(key=lambda pair: pair[0])
-        for place, (hope, options) in enumerate(hopeful):
-            if not beats(hope, self._best) or (place and not hope.fits):
-                return
-            self._settled.add(options)
-            found = self.settle(options, self._best)
-            if found and beats(found.score, self._best):
-                self._best = found
+                self._hopes[options] = self.hope(options)
+        return len(self._hopes) > known
+
+    def _settle_next(self) -> bool:
+        """Settle the most hopeful options, and return False if none promises a gain."""
+        waiting = {options: hope for options, hope in self._hopes.items() if hope and options not in self._settled}
+        options = min(waiting, key=waiting.__getitem__, default=None)
+        if options is None or not beats(waiting[options], self.best):
+            return False
+        if not waiting[options].fits and len(self._settled) >= _MOST_SHORT_JUDGED and self.best:
+            return False
+        self._settle(options)
+        return True
+
+    def _settle(self, options: Options) -> None:
+        self._settled[options], found = self.settle(options)
+        if found and beats(found.score, self.best):
+            self.best = found
+
+    def _follow_leaders(self) -> bool:
+        """Add the options that are near the best of each kind, and return False if there were none."""
+        if self.best is None or not self.best.score.fits:
+            return self._hope_for(self.leanest_options())
+        scores = {options: hope for options, hope in self._hopes.items() if hope} | self._settled
+        leaders = {self.best.options.kind: self.best.options}
+        for options in sorted(scores, key=scores.__getitem__):
+            within_reach = scores[options] < self.best.score.times(_WITHIN_REACH)
+            if within_reach or (options.kind == "plain" and scores[options].fits):
+                leaders.setdefault(options.kind, options)
+        new = [options for options in leaders.values() if options not in self._followed]
+        for options in new:
+            self._followed.add(options)
+            self._hope_for(self.nearby_options(options))
+        return bool(new)
 
     @abstractmethod
     def first_options(self) -> Iterable[Options]: ...
@@ -74,15 +97,15 @@ class Descent(ABC):
         """Return the options that take least memory."""
 
     @abstractmethod
-    def nearby_options(self, best: Candidate) -> Iterable[Options]: ...
+    def nearby_options(self, options: Options) -> Iterable[Options]: ...
 
     @abstractmethod
-    def hope(self, options: Options, best: Candidate | None) -> Score | None:
+    def hope(self, options: Options) -> Score | None:
         """Return, in little time, a score that these options are not likely to beat. None: they cannot be used."""
 
     @abstractmethod
-    def settle(self, options: Options, best: Candidate | None) -> Candidate | None:
-        """Return the best judged candidate with these options. It may give up once that cannot beat `best`."""
+    def settle(self, options: Options) -> tuple[Score, Candidate | None]:
+        """Return the options' score, and their best judged candidate. It gives up once that cannot beat `best`."""
 
     @abstractmethod
     def forget(self) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fit.launch import Settings
 from fit.memory.roles import DeviceRoles
@@ -20,6 +20,12 @@ class Options:
     order: tuple[str, ...]  # of `--device`; a card that is given nothing drops out
     pipelined: bool = False  # every tensor stays with its layer, on a card, so that the engine overlaps ubatches
     cache_share: float = 0.0  # of the largest expert cache that has room; 0: the size is that of the settings
+
+    @property
+    def kind(self) -> Literal["plain", "pipelined", "cached"]:
+        if self.cache_share:
+            return "cached"
+        return "pipelined" if self.pipelined else "plain"
 
     def with_settings(self, settings: Settings) -> "Options":
         return replace(self, settings=settings)

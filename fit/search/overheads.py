@@ -21,8 +21,7 @@ from fit.units import MIB
 _SHARE_BEFORE_JUDGING = 0.5
 _SHARE_OF_JUDGED = 0.9
 
-# The estimator's compute buffer over the bound, by device and by whether that runs blocks.
-Shares = dict[tuple[str, bool], float]
+Shares = dict[str, float]  # by device: the estimator's compute buffer over the bound
 
 
 class Overheads:
@@ -45,7 +44,7 @@ class Overheads:
         if judged is not None:
             return judged
         compute, allowance = self._formula(device, roles)
-        seen = self._shares.get((device, bool(roles.blocks)))
+        seen = self._shares.get(device) if roles.blocks else None  # a store's buffer varies with what it holds
         share = _SHARE_BEFORE_JUDGING if seen is None else _SHARE_OF_JUDGED * seen
         guess = roles.uploaded_weights // 2 + int(share * (compute - roles.uploaded_weights // 2))
         return guess + allowance + self._rest.get((device, roles.outputs), 0)
@@ -67,9 +66,9 @@ class Overheads:
             self._judged[key] = max(overhead, self._floors.get(key, overhead))
             compute, allowance = self._formula(use.name, roles)
             self._rest[use.name, roles.outputs] = overhead - use.compute_bytes - allowance
-            share = use.compute_bytes / compute
-            kind = (use.name, bool(roles.blocks))
-            self._shares[kind] = min(share, self._shares.get(kind, share))
+            if roles.blocks:
+                share = use.compute_bytes / compute
+                self._shares[use.name] = min(share, self._shares.get(use.name, share))
 
     def forget(self) -> None:
         """Drop the estimator's figures, once a count of the engine's has corrected it."""

@@ -12,6 +12,8 @@ from fit.levers.tensor_split import why_no_tensor_split
 from fit.memory.breakdown import Counts, NoCountError
 from fit.memory.budget import device_memory
 from fit.memory.host import with_prompt_cache
+from fit.memory.lazy_tables import lazy_bytes
+from fit.memory.weights import loaded_tensors
 from fit.plan import Plan
 from fit.search.by_layer import LayerSearch
 from fit.search.by_tensor import TensorSearch
@@ -25,6 +27,7 @@ from gguf_tools.errors import InputError
 
 _MOST_COUNTS = 12
 _SLIGHT_DIFFERENCE = 16 * MIB  # between the engine's count and the estimate, which leaves the search as it is
+_LARGE_DIFFERENCE = 256 * MIB
 
 
 class _NoFlashAttentionError(Exception):
@@ -37,10 +40,18 @@ class _LeverError(Exception):
 
 def solve(job: Job, context: int, feedback: Feedback) -> Plan:
     """Return the fastest plan that fits, or else the closest."""
-    plan = _solve(job.asking(allow_disk=False), context, feedback, flash_attention=flash_attention_for(job))
-    if not plan.fits and job.request.allow_disk:  # paging is the last resort
-        return _solve(job, context, feedback, flash_attention=flash_attention_for(job))
-    return replace(plan, job=plan.job.asking(allow_disk=job.request.allow_disk))
+    may_page = job.request.allow_disk
+    if not (may_page and weights_exceed_memory(job)):  # paging is the last resort
+        plan = _solve(job.asking(allow_disk=False), context, feedback, flash_attention=flash_attention_for(job))
+        if plan.fits or not may_page:
+            return replace(plan, job=plan.job.asking(allow_disk=may_page))
+    return _solve(job, context, feedback, flash_attention=flash_attention_for(job))
+
+
+def weights_exceed_memory(job: Job) -> bool:
+    """Return whether the weights alone are more than RAM and all the cards hold."""
+    memory = job.rig.host.ram_bytes + sum(gpu.free_bytes for gpu in job.rig.gpus if not gpu.shares_ram)
+    return sum(size for _, size in loaded_tensors(job.model)) - lazy_bytes(job) > memory
 
 
 def any_fit(job: Job, context: int, feedback: Feedback) -> Launch | None:
@@ -106,10 +117,11 @@ def _counted_best(searches: list[Descent], feedback: Feedback) -> tuple[Candidat
         found = judge(expected.job, expected.options, expected.launch, counts, expected.score.idle_cache)
         counted[found.launch] = found, counts
         best = min(found, best or found, key=lambda candidate: candidate.score)
-        if found.score.fits == expected.score.fits and _difference(expected, found) < _SLIGHT_DIFFERENCE:
+        differences = _differences(expected, found)
+        if found.score.fits == expected.score.fits and max(map(abs, differences)) < _SLIGHT_DIFFERENCE:
             break
         for search in searches:
-            search.judge_again()
+            search.judge_again(afresh=min(differences) < -_LARGE_DIFFERENCE)
     return min(counted.values(), key=lambda pair: pair[0].score)
 
 
@@ -124,12 +136,12 @@ def _count(candidate: Candidate, feedback: Feedback) -> Counts:
     return counts
 
 
-def _difference(expected: Candidate, found: Candidate) -> int:
-    """Return the most by which the engine's count differs from the estimate on a card, or on a host that is short."""
+def _differences(expected: Candidate, found: Candidate) -> list[int]:
+    """Return the engine's count less the estimate, on each card and on a host that is short."""
     needs = {use.name: use.needed_bytes for use in expected.devices}
     *cards, host = found.devices
     compared = found.devices if host.shortfall_bytes or not cards else cards
-    return max(abs(use.needed_bytes - needs.get(use.name, 0)) for use in compared)
+    return [use.needed_bytes - needs.get(use.name, 0) for use in compared]
 
 
 def _has_unasked_lever(candidate: Candidate) -> bool:
