@@ -1,8 +1,8 @@
 """From a split of the layers to a whole layout: where every other tensor goes, and how it scores."""
 
 from collections import Counter
-from collections.abc import Mapping
-from itertools import accumulate, pairwise
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise, permutations
 
 from fit.hardware.rig import HOST
 from fit.job import Job
@@ -91,6 +91,19 @@ class LayoutBuilder:
             return layout
         return min(layout, self._packed_for(layout.split, layout.ffn, Method.WHOLE_GROUPS), key=score_of)
 
+    def rearranged(self, layout: Layout) -> Iterator[Layout]:
+        """Yield the layout with the matrices of one split group on the same devices, but in another order.
+
+        The search's own sums see little difference, but a card's buffer depends on which of them it multiplies by.
+        """
+        if self._has_cache or not self._one_matrix_matters(layout, to_ram=True):
+            return
+        for placement in layout.ffn:
+            for devices in dict.fromkeys(permutations(placement.devices)):
+                if devices != placement.devices:
+                    ffn = layout.ffn - Counter([placement]) + Counter([placement._replace(devices=devices)])
+                    yield self._scored(layout.split, self._layers(layout.split), ffn, 0)
+
     def _layers(self, split: LayerSplit) -> Layers:
         bounds = zip(self.devices, pairwise((0, *accumulate(split))), strict=True)
         return {name: range(start, stop) for name, (start, stop) in bounds if stop > start}
@@ -106,16 +119,19 @@ class LayoutBuilder:
         if not (layouts and layouts[0].score.fits):
             layouts.append(self._packed_for(split, self._latest, method))
             self._latest = layouts[-1].ffn
-        if not self._has_cache and self._one_matrix_matters(layouts[-1]):
+        in_ram = any(HOST in placement.devices for placement in layouts[-1].ffn)
+        if not self._has_cache and self._one_matrix_matters(layouts[-1], to_ram=in_ram):
             layouts += [self._packed_for(split, {}, method) for method in Method if method is not Method.CACHEABLE]
         return min(layouts, key=score_of)
 
-    def _one_matrix_matters(self, layout: Layout) -> bool:
-        """Return whether packing in another way may gain much. Filling a card can go wrong by about one matrix."""
+    def _one_matrix_matters(self, layout: Layout, *, to_ram: bool) -> bool:
+        """Return whether one matrix, sent to RAM or else to the slowest card, would change the time much.
+
+        Filling a card can go wrong by about one matrix, so only then is it worth packing in other ways.
+        """
         if not self.options.order:
             return False
-        in_use = {device for placement in layout.ffn for device in placement.devices}
-        slowest = HOST if HOST in in_use else self.fastest_first[-1]
+        slowest = HOST if to_ram else self.fastest_first[-1]
         return self.costs.one_matrix(slowest, self.fastest_first[0]) > _MUCH * layout.score.seconds
 
     def _packed_for(self, split: LayerSplit, assumed: FfnCounts, method: Method) -> Layout:

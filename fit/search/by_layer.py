@@ -33,6 +33,8 @@ _ORDERS_KEPT = 3
 _SETTLING_EFFORT = 1500
 _NEARBY_EFFORT = 400
 _ROUNDS = 12
+_NEAR_MISS = 32 * MIB
+_NEIGHBOURS_JUDGED = 3
 _CACHE_SHARES = (1.0, 0.5, 0.75, 0.25)
 _STREAM_SLACK = 1.5  # making room for the smallest cache sends more layers' experts to RAM
 
@@ -84,29 +86,41 @@ class LayerSearch(Descent):
         return self.own_score(options)
 
     def settle(self, options: Options) -> tuple[Score, Candidate | None]:
-        best = self.best
         builder = self._builder(options)
-        judged: dict[Launch, tuple[Candidate, Layout]] = {}
         builder.forget()
         layout = climb(builder, builder.lay_out(self._layouts[options].split), _SETTLING_EFFORT, step=1)
+        judged: dict[Launch, tuple[Candidate, Layout]] = {}
         for _ in range(_ROUNDS):
             layout = builder.without_split_ffn(layout)
-            launch = self._launch(options, layout)
-            if launch in judged or not beats(_reluctant(options, layout), best):
+            found = self._judge_if_promising(options, layout, judged)
+            if found is None:
                 break
-            counts = self._feedback.expected(self._job, launch)
-            found = judge(self._job, options, launch, counts, layout.score.idle_cache)
-            judged[launch] = found, layout
-            if beats(found.score, best):
-                best = found
             if not (layout.score.fits or found.score.fits) and _is_near_enough(found, layout, len(judged)):
                 break
+            if layout.score.fits and 0 < found.score.card_shortfall < _NEAR_MISS:
+                others = (other for other in builder.rearranged(layout) if other.score.fits)
+                for other in sorted(others, key=score_of)[:_NEIGHBOURS_JUDGED]:
+                    self._judge_if_promising(options, other, judged)
             builder.overheads.learn(layout, found.devices)
             layout = self._after_learning(builder, layout)
         if not judged:
             return _reluctant(options, layout), None
         found, self._layouts[options] = min(judged.values(), key=lambda pair: pair[0].score)
         return found.score if found.score.fits else _reluctant(options, layout), found
+
+    def _judge_if_promising(
+        self, options: Options, layout: Layout, judged: dict[Launch, tuple[Candidate, Layout]]
+    ) -> Candidate | None:
+        """Return the layout as the estimator sees it, and add it to `judged`. None: it is known, or gains nothing."""
+        rivals = (self.best, *(candidate for candidate, _ in judged.values()))
+        if not all(beats(_reluctant(options, layout), rival) for rival in rivals):
+            return None
+        launch = self._launch(options, layout)
+        if launch in judged:
+            return None
+        found = judge(self._job, options, launch, self._feedback.expected(self._job, launch), layout.score.idle_cache)
+        judged[launch] = found, layout
+        return found
 
     def forget(self) -> None:
         self._builders.clear()
