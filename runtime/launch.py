@@ -6,8 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
-from fit.codes import Code
-from fit.findings import Finding, warning
+from fit.findings import Finding
 from fit.hardware.rig import Rig
 from fit.llamacpp.engine import Engine
 from fit.plan import Plan
@@ -15,12 +14,14 @@ from fit.request import Request
 from gguf_tools.errors import EngineError, InputError
 from gguf_tools.model import Model
 from runtime.engine.bindings import find_bindings
+from runtime.engine.findings import engine_findings
+from runtime.engine.install import install_command, server_install_command
 from runtime.engine.listing import engine_listing
 from runtime.engine.llama_server import find_llama_server, read_engine
 from runtime.planning import plan_job, prepare_job
 from runtime.presets.drift import with_cores_here
-from runtime.presets.folder import preset_folder
 from runtime.presets.preset import Preset
+from runtime.presets.program import remembered_program
 from runtime.presets.restore import plan_from_preset
 from runtime.python_engine import drafting
 from runtime.python_engine.load import refuse_projector, require_engine
@@ -84,49 +85,28 @@ def choose_program(wanted: Wanted, *, python_first: bool = False) -> tuple[Path 
     if wanted.engine is EngineChoice.PYTHON:
         return None, []
     if wanted.llama_server:
-        return _runnable(find_llama_server(wanted.llama_server)), []
+        return _runnable(find_llama_server(wanted.llama_server), wanted), []
     on_path = find_llama_server(None)
-    remembered, findings = _preset_program(wanted.preset, on_path)
+    remembered, findings = remembered_program(wanted.preset, on_path)
     if remembered or wanted.engine is EngineChoice.LLAMA_SERVER:
-        return _runnable(remembered or on_path), findings
+        return _runnable(remembered or on_path, wanted), findings
     if on_path is None or (python_first and _python_can_run(wanted, on_path)):
         return None, findings
     engine = read_engine(on_path)
     if not engine.can_run and find_bindings():
         return None, [*findings, *engine_findings(engine)]
-    return _runnable(on_path), findings
+    return _runnable(on_path, wanted), findings
 
 
-def engine_findings(engine: Engine) -> list[Finding]:
-    message = f"rigfit cannot start {engine.program}: {engine.problem or engine.fork}."
-    return [warning(Code.LLAMA_SERVER_BROKEN, message, "Name another with --llama-server.")]
-
-
-def _runnable(program: Path | None) -> Path:
+def _runnable(program: Path | None, wanted: Wanted) -> Path:
     if program is None:
-        raise InputError("There is no llama-server on PATH. Pass --llama-server PATH, or --engine python.")
-    engine = read_engine(program)
-    if not engine.can_run:
-        reason = engine_findings(engine)[0]
-        raise EngineError(f"{reason.message} {reason.remedy}")
+        raise InputError(
+            "There is no llama-server on PATH. Pass --llama-server PATH or --engine python, or install one:\n"
+            f"  {server_install_command(wanted.rig(None))}"
+        )
+    if unusable := engine_findings(read_engine(program)):
+        raise EngineError(f"{unusable[0].message} {unusable[0].remedy}")
     return program
-
-
-def _preset_program(preset: Preset | None, on_path: Path | None) -> tuple[Path | None, list[Finding]]:
-    """Return the llama-server that counted the preset, if it is still there and may be run."""
-    named = getattr(preset, "program", None)
-    if preset is None or not named:
-        return None, []
-    program = Path(named)
-    ours = preset.path is not None and preset.path.parent == preset_folder()
-    if not program.is_file():
-        problem = "which is no longer there"
-    elif ours or program == on_path:
-        return program, []
-    else:
-        problem = "but a file from outside the presets' folder may not choose a program to run"
-    message = f"The preset {preset.name} was counted by {program}, {problem}."
-    return None, [warning(Code.OTHER_PROGRAM, message, "Name a llama-server with --llama-server PATH.")]
 
 
 def _python_can_run(wanted: Wanted, program: Path) -> bool:
@@ -154,6 +134,12 @@ def _for_python(wanted: Wanted) -> tuple[Wanted, list[Finding]]:
     """Return what llama-cpp-python can run of it. What it cannot is refused now, before a download of hours."""
     refuse_projector(wanted.request)
     bindings = find_bindings()
+    if bindings is None and wanted.engine is EngineChoice.AUTO:
+        rig = wanted.rig(None)
+        raise EngineError(
+            f"Running a model needs a llama-server or llama-cpp-python. The quickest is a llama-server:\n"
+            f"  {server_install_command(rig)}\nOr build llama-cpp-python:\n  {install_command(rig)}"
+        )
     if bindings is None or not bindings.tested:
         require_engine(wanted.rig(None))
     preset = wanted.preset

@@ -271,3 +271,7 @@ def test_long_tokens_are_spelt_out_whole(smollm):
         tokens = llama.tokenize(text)
         assert max(len(llama.detokenize([token])) for token in tokens) > 32
         assert llama.detokenize(tokens) == text
+
+
+def test_a_plans_repr_fits_on_a_screen(smollm):
+    assert len(repr(hand_plan(smollm))) < 2000

@@ -278,3 +278,9 @@ def test_pasted_lines_are_one_turn_and_help_is_not_sent(cli, tiny_model, llama_s
             process.kill()
             os.close(terminal)
             os.close(side)
+
+
+def test_with_no_engine_the_prebuilt_one_is_offered_first(cli, tiny_model, without_bindings):
+    done = cli("run", tiny_model("plain"), *CPU, "--prompt", "Hello", env=without_bindings)
+    assert done.returncode == 1
+    assert done.stderr.index("llama.app") < done.stderr.index("pip install")

@@ -175,7 +175,7 @@ def test_a_logged_allocation_failure_fails_the_launch_although_the_server_answer
     starts = tmp_path / "starts"
     program = wrapper(
         tmp_path / "llama-server",
-        f'case "$*" in *"--fit off"*) echo >> {shlex.quote(str(starts))}; '
+        f'case "$*" in *"--port 0"*) ;; *--port*) echo >> {shlex.quote(str(starts))}; '
         "echo 'ggml_gallocr_reserve_n: failed to allocate CUDA0 buffer of size 1024' >&2;; esac\n"
         f'exec {shlex.quote(str(llama_server))} "$@"',
     )
@@ -237,3 +237,11 @@ def test_a_preset_with_an_rpc_worker_is_served_and_loads_in_a_router(
         with running([llama_server, "--models-preset", ini, "--port", port, "--offline"], caches) as router:
             wait_for_health(router, port)
             assert text_of(say(router.client(), model="far")) == reply
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_card_that_is_named_is_the_card_that_runs(engine, smollm, llama_server, standin_env):
+    env = standin_env([("NVIDIA GeForce RTX 4090", 2000), ("Tesla P40", 2000)])
+    with serve(smollm, *SMALL, "--gpu", "P40", *engine_options(engine, llama_server), env=env) as server:
+        assert "on CUDA1" in server.log
+        assert "on CUDA0" not in server.log

@@ -119,3 +119,17 @@ def test_without_numactl_the_policy_reaches_the_child_all_the_same():
     with Child(python(code, numa=NumaPolicy("interleave", (0,))), lines.append) as child:
         child.wait()
     assert "interleave:0" in lines[0]
+
+
+@pytest.mark.parametrize(
+    ("words", "way"),
+    [
+        (["--embeddings"], "rigfit's --embeddings"),
+        (["-sm", "tensor"], "rigfit's --split-mode"),
+        (["--kv-unified"], "`unified_cache`"),
+        (["--no-op-offload"], "`op_offload`"),
+    ],
+)
+def test_a_refused_flag_names_the_way_to_get_it(words, way):
+    with pytest.raises(InputError, match=way):
+        check_typed_flags(words)

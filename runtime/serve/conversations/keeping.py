@@ -59,6 +59,8 @@ def keeping(
     with client_for(endpoint, _MOST_REQUEST_S) as client:
         holder = PythonHolder(client, store) if engine.python else SlotHolder(client, store, model)
         index = _read(store, tell)
+        if index:
+            store.sweep(index.conversations)  # what a stop that was cut short has left
         with child.muted():
             restored = _restore(store, index.conversations if index else [], holder, tell)
         log.prompts = index.prompts if index else []
@@ -104,34 +106,43 @@ def _restore(store: Store, conversations: Sequence[Saved], holder: Holder, tell:
 
 
 def _save(store: Store, holder: Holder, log: PromptLog, earlier: Sequence[Saved], tell: Report) -> None:
-    """If some cannot be saved, those of the last stop fill the room that is left."""
-    saved: dict[str, Saved] = {}
+    """If some cannot be saved, or a router's model has crashed and holds none, those of the last stop stay too."""
     try:
         room = store.room()
-
-        def keep(conversation: Saved) -> bool:
-            sizes = map(store.size_of, {**saved, conversation.filename: conversation}.values())
-            fits = sum(sizes) <= room
-            if fits:
-                saved.setdefault(conversation.filename, conversation)
-            return fits
-
-        try:
-            for written in holder.save(log.prompts):
-                if not keep(store.adopt(written)):
-                    raise UnusableError(f"the oldest are over the limit of {show_size(room)}")
-        except (UnusableError, httpx.HTTPError) as error:
-            tell(warning(Code.CONVERSATIONS_SKIPPED, f"Not every conversation was saved: {error}."))
-            for conversation in earlier:
-                keep(Saved(filename=conversation.filename, slot=None))
-        store.commit(list(saved.values()), log.prompts if saved else [])
-        tell(Finding(Code.CONVERSATIONS_KEPT, f"Saved {_described(store, list(saved.values()))} to {store.folder}."))
+        saved, problem = _written(store, holder, log, room)
+        if problem:
+            tell(warning(Code.CONVERSATIONS_SKIPPED, f"Not every conversation was saved: {problem}."))
+        for old in earlier if problem or not saved else ():
+            if _bytes_of(store, [*saved.values(), old]) <= room:
+                saved.setdefault(old.filename, Saved(filename=old.filename, slot=None))
+        conversations = list(saved.values())
+        store.commit(conversations, log.prompts if conversations else [])
+        tell(Finding(Code.CONVERSATIONS_KEPT, f"Saved {_described(store, conversations)} to {store.folder}."))
     except OSError as error:
         tell(warning(Code.CONVERSATIONS_SKIPPED, f"The conversations could not be saved: {error}."))
     finally:
         log.collect()
 
 
+def _written(store: Store, holder: Holder, log: PromptLog, room: int) -> tuple[dict[str, Saved], str]:
+    """Return the conversations that the server wrote, by file name, and why that is not all of them."""
+    saved: dict[str, Saved] = {}
+    try:
+        for conversation in map(store.adopt, holder.save(log.prompts)):
+            if conversation.filename in saved:  # an idle slot's conversation is in RAM as well
+                continue
+            if _bytes_of(store, [*saved.values(), conversation]) > room:
+                return saved, f"the oldest are over the limit of {show_size(room)}"
+            saved[conversation.filename] = conversation
+    except (UnusableError, httpx.HTTPError) as error:
+        return saved, str(error) or "the server did not answer"
+    return saved, ""
+
+
+def _bytes_of(store: Store, conversations: Sequence[Saved]) -> int:
+    return sum(map(store.size_of, conversations))
+
+
 def _described(store: Store, conversations: Sequence[Saved]) -> str:
     noun = "conversation" if len(conversations) == 1 else "conversations"
-    return f"{len(conversations)} {noun} ({show_size(sum(map(store.size_of, conversations)))})"
+    return f"{len(conversations)} {noun} ({show_size(_bytes_of(store, conversations))})"

@@ -102,10 +102,13 @@ class Store:
         return Saved(filename=path.replace(path.with_name(_digest(path))).name, slot=written.slot)
 
     def commit(self, conversations: Sequence[Saved], prompts: Iterable[Prompt]) -> None:
-        """Make these the saved conversations, and delete every other state."""
         index = Index(identity=dict(self.identity), conversations=list(conversations), prompts=list(prompts))
         write_atomically(self._index_path, index.model_dump_json().encode(), mode=0o600)
-        filenames = {saved.filename for saved in conversations}
+        self.sweep(conversations)
+
+    def sweep(self, kept: Sequence[Saved]) -> None:
+        """Delete every other state."""
+        filenames = {saved.filename for saved in kept}
         for path in self.states_folder.iterdir():
             if path.name not in filenames:
                 path.unlink()
