@@ -33,7 +33,8 @@ from runtime.engine.process import Program, ProgramError
 
 TIMEOUT_S = 20.0  # the dry run itself takes under a second
 _TIMEOUT_PER_CARD_S = 5.0  # for starting CUDA without persistence mode
-_PROBE_FLAGS = ("--fit", "on", "--verbose", "--host", "127.0.0.1", "--port", "0")
+# A config.ini of llama.cpp's could name another address, or a model to download.
+_PROBE_FLAGS = ("--fit", "on", "--verbose", "--offline", "--host", "127.0.0.1", "--port", "0")
 _PLAIN_CACHES = ("f32", "f16", "bf16")
 
 _Rows = Mapping[str, Breakdown]
