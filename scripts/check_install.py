@@ -66,7 +66,8 @@ def check_installed(folder: Path, location: str) -> None:
         run(folder, rigfit, "plan", "example:kimi-k2.5", "--gpu", "8xP40", "--ram", "256GB", "--json").stdout
     )
     require(plan["fits"] and not plan["verified"], "without the engine, plan gives an estimate")
-    require("pip install" in run(folder, rigfit, *ask, status=1).stderr, "without the engine, run says how to get it")
+    advice = run(folder, rigfit, *ask, status=1).stderr
+    require(0 <= advice.find("llama.app") < advice.find("pip install"), "without one, run offers a prebuilt one first")
 
     stock = f"{built.OLD_LLAMA_SERVER.parent}{os.pathsep}{os.environ['PATH']}"
     plan = json.loads(run(folder, rigfit, "plan", built.real_model("smollm"), "--json", PATH=stock).stdout)
