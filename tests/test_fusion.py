@@ -11,8 +11,6 @@ from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
 from fit.llamacpp.overrides import place
-from fit.memory.allowance import allowance_by_cause
-from fit.memory.roles import roles_by_device
 from fit.placement import Rule
 from fit.request import Request
 from fit.units import MIB
@@ -84,9 +82,9 @@ def test_a_card_that_sums_experts_keeps_their_results_and_a_margin_replaces_that
     model, rig = example("kimi-k2.5"), rig_of(*[("P40", 24297)] * 2)
     placement = place(model, ["CUDA0", "CUDA1"], ["CUDA0"] * 50 + ["CUDA1"] * 12, [Rule("nothing", HOST)])
     job, launch = Job(model, rig), Launch(placement, Settings(4096, 1, 1, batch=4096, ubatch=4096))
-    roles = roles_by_device(model, rig, launch)["CUDA1"]
-    without = allowance_by_cause(job, launch.settings, rig.gpus[1], roles, 0, fusion=0).real_load
-    for fusion in (counter(job, launch).fusion["CUDA1"], None):  # counted, and foreseen
-        allowance = allowance_by_cause(job, launch.settings, rig.gpus[1], roles, 0, fusion)
-        assert allowance.real_load == pytest.approx(without + 8 * 7168 * 4096 * 4, abs=8 * MIB)
+    counted, estimated = (assess(replace(job, request=Request(verify=on)), launch, counter) for on in (True, False))
+    growth = load(counted).buffers["CUDA1"].compute - counted.devices[1].compute_bytes
+    assert growth >= 8 * 7168 * 4096 * 4
+    assert counter(job, launch).fusion["CUDA1"] == growth
+    assert estimated.devices[1].allowance_bytes == pytest.approx(counted.devices[1].allowance_bytes, abs=8 * MIB)
     assert assess(replace(job, request=Request(margin=MIB)), launch, counter).devices[1].allowance_bytes == MIB

@@ -8,6 +8,7 @@ from fit.job import Job
 from fit.launch import Settings
 from fit.llamacpp.draft import SpecType, drafter_of
 from fit.memory.compute_bound import compute_bytes
+from fit.memory.drafting import mtp_row_bytes
 from fit.memory.kernels import Kernels, kernels_of
 from fit.memory.roles import DeviceRoles
 from fit.memory.scratch import companion_pool_bytes, converted_cache_bytes, pool_bytes, projector_pool_bytes
@@ -143,11 +144,15 @@ def _real_load(job: Job, settings: Settings, roles: DeviceRoles, fusion: int | N
     regrowth = rows * min(row, _WIDEST_REGROWN_ROW)
     if fusion is not None:  # virtual cards have reserved as a real load does, with fused kernels
         return max(0, fusion) + regrowth  # the user can turn fusion off, so a saving is not taken
-    if job.engine.counts_itself:  # its count has the fused kernels in it
-        return regrowth + (row if len(job.rig.gpus) > 1 else 0)
-    # The kernel that weights and sums the experts' results cannot overwrite them (runtime/engine/dryrun/fusion.py).
-    summed_rows = max(1, job.model.experts_used) if roles.blocks or roles.feed_forward else 0
-    return regrowth + summed_rows * row
+    growth = regrowth
+    if len(job.rig.gpus) > 1:
+        growth += row
+    if roles.drafts:  # the model reserves again, for a graph whose last block computes and keeps every token
+        growth += 2 * settings.ubatch_tokens * mtp_row_bytes(job)
+    if not job.engine.counts_itself and (roles.blocks or roles.feed_forward):  # its count has the fused kernels in it
+        # The kernel that weights and sums the experts' results cannot overwrite them (runtime/engine/dryrun/fusion.py).
+        growth += max(1, job.model.experts_used) * row
+    return growth
 
 
 def _other_engine(job: Job, settings: Settings, gpu: Gpu, roles: DeviceRoles) -> int:
