@@ -49,7 +49,7 @@ def test_it_reads_at_80_columns_without_colour_and_the_command_can_be_pasted(cli
     assert "\x1b" not in text
     assert max(map(len, report.splitlines())) <= 80
     assert not any(line.endswith(" ") for line in text.splitlines())
-    for expected in ("Fits (counted by the engine)", "█", "layers 0-", "modelled", "stream over the link"):
+    for expected in ("Fits (counted by llama-cpp-python)", "█", "layers 0-", "modelled", "stream over the link"):
         assert expected in report
     plan = json.loads(cli(*KIMI, "--json").stdout)
     variables = [f"{name}={value}" for name, value in plan["env"].items()]
@@ -69,7 +69,7 @@ def test_a_terminal_without_unicode_gets_ascii_bars(cli):
         env={"PYTHONIOENCODING": "ascii"},
     )
     assert result.returncode == 0
-    assert "####" in result.stdout
+    assert "###..." in result.stdout
 
 
 def test_an_odd_path_reaches_the_shell_whole_and_the_terminal_as_text(cli, tiny_model, tmp_path):
@@ -84,7 +84,7 @@ def test_an_odd_path_reaches_the_shell_whole_and_the_terminal_as_text(cli, tiny_
 def test_when_nothing_fits_it_exits_1_with_the_shortfall_and_remedies(cli, extra):
     result = cli("plan", "example:llama-3.3-70b", "--gpu", "3060", "--ram", "24GB", *extra)
     assert result.returncode == 1
-    assert "Host is short by" in result.stdout
+    assert "RAM is short by" in result.stdout
     assert "more RAM" in result.stdout
     assert not extra or json.loads(result.stdout)["fits"] is False
 

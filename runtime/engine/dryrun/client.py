@@ -132,8 +132,8 @@ class DryRunner:
         if line := worker.stdout.readline():
             return line
         self._stop()
-        error = EngineAbortError if worker.returncode == -signal.SIGABRT else NoCountError
-        raise error(f"the engine stopped during its dry run ({self._last_words() or worker.returncode})")
+        failure = EngineAbortError if worker.returncode == -signal.SIGABRT else NoCountError
+        raise failure(f"the engine stopped during its dry run ({self._last_words() or worker.returncode})")
 
     def _last_words(self) -> str:
         assert self._log
