@@ -45,7 +45,7 @@ def _drafting(job: Job, plan: Plan, feedback: Feedback) -> Iterator[Advice]:
     """Yield drafting if the user turned it off. Else the planner has weighed it already."""
     drafting = job.asking(mtp=True)
     if job.request.mtp is False and job.draft is None and runs_mtp(job.model) and may_draft(drafting):
-        other = solve(drafting, plan.context, feedback)
+        other = solve(drafting, plan.context, feedback, plan.launch)
         if _is_much_faster(plan, other):
             yield Advice(("--mtp", *_same_context(plan)), "None: drafting leaves the output as it is.", other.speed)
 
@@ -53,7 +53,7 @@ def _drafting(job: Job, plan: Plan, feedback: Feedback) -> Iterator[Advice]:
 def _quantized_cache(job: Job, plan: Plan, feedback: Feedback) -> Iterator[Advice]:
     if not may_quantize_cache(job.model, plan.launch.settings) or not job.engine.attends_on_gpu("q8_0", "q8_0"):
         return
-    other = solve(job.asking(cache_type="q8_0"), plan.context, feedback)
+    other = solve(job.asking(cache_type="q8_0"), plan.context, feedback, plan.launch)
     if _is_much_faster(plan, other) and feedback.engine_accepts(other.job, other.launch):
         yield Advice(("--cache-type", "q8_0", *_same_context(plan)), _QUANTIZED_COST, other.speed)
 
@@ -67,7 +67,7 @@ def _shorter_context(job: Job, plan: Plan, feedback: Feedback) -> Iterator[Advic
     enough = (tokens for tokens in contexts if _context_bytes(plan) * (1 - tokens / plan.context) >= _in_ram(plan))
     first = next(enough, contexts[-1])
     for tokens in contexts[contexts.index(first) :][:2]:
-        other = solve(job.asking(context=tokens), tokens, feedback)
+        other = solve(job.asking(context=tokens), tokens, feedback, plan.launch)
         if _is_much_faster(plan, other):
             cost = f"The context is {tokens} tokens instead of {plan.context}."
             yield Advice(("--ctx", f"{tokens // 1024}k"), cost, other.speed)

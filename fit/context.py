@@ -9,6 +9,7 @@ from fit.plan import Plan
 from fit.search.feedback import Feedback
 from fit.search.solver import any_fit, solve, weights_exceed_memory
 from fit.speed.workload import default_context
+from fit.units import round_up
 
 _LEAST_DEFAULT = 4096
 _PRECISION = 0.02  # how near `--ctx max` comes to the true longest
@@ -59,11 +60,17 @@ def _at_longest(job: Job, trained: int, feedback: Feedback) -> Plan:
 
     The estimate finds the length. The engine then counts a plan for it, which may move the estimate's answer.
     """
+
+    def fits(tokens: int) -> bool:
+        return any_fit(job, tokens, feedback) is not None
+
     best: Plan | None = None
     limit = trained
     for _ in range(_MOST_CORRECTIONS):
-        context = longest_context(lambda tokens: any_fit(job, tokens, feedback) is not None, limit)
-        if best and context <= best.launch.settings.n_ctx_seq * (1 + _PRECISION):
+        if best and not fits(round_up(int(best.context * (1 + _PRECISION)), CELL_STEP)):
+            break
+        context = longest_context(fits, limit)
+        if best and context <= best.context:
             break
         plan = solve(job, context or min(CELL_STEP, trained), feedback)
         if plan.fits:

@@ -19,6 +19,7 @@ from fit.search.packing import Method, Packer
 from fit.speed.shared_work import CPU_SHARES
 from fit.units import MIB
 
+_CACHE_FILL = 0.995  # of the room: else the least difference in the engine's count would take another count
 _MUCH = 0.04  # of a layout's time
 
 
@@ -209,7 +210,8 @@ class LayoutBuilder:
             cacheable_bytes = sum(group.host_bytes for group in cacheable(self.movable, ffn))
             serving = self._served(ffn)
             if self.options.cache_share:  # it gets all the room that the packing has left
-                moe_cache = min(cacheable_bytes, _largest_cache(layers, room, serving)) // MIB * MIB
+                largest = int(_CACHE_FILL * _largest_cache(layers, room, serving))
+                moe_cache = min(cacheable_bytes, largest) // MIB * MIB
             elif HOST in layers:
                 idle_cache = max(0, moe_cache - cacheable_bytes)
             for name, size in _cache_by_card(moe_cache, layers, serving).items():

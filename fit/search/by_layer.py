@@ -8,23 +8,17 @@ from fit.experts.cache import smallest_cache
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
-from fit.levers.offload import with_offload_min_batch
-from fit.llamacpp.draft import drafts_mtp
 from fit.plan import Way
 from fit.search.builder import LayoutBuilder
+from fit.search.builders import Builders
 from fit.search.candidate import Candidate, beats, judge, reluctance
 from fit.search.choices import leanest, nearby_settings
-from fit.search.costs import SearchCosts, cacheable
+from fit.search.costs import cacheable
 from fit.search.descent import Descent
 from fit.search.feedback import Feedback
-from fit.search.launches import launch_of, with_load_mode, with_threads
-from fit.search.layer_split import best_from, climb, starts
+from fit.search.layer_split import best_from, climb, first_that_fits, starts
 from fit.search.layout import Layout, Options, Score, score_of
-from fit.search.movable import MovableTensors, movable_tensors
 from fit.search.orders import card_orders
-from fit.search.overheads import Overheads, Shares
-from fit.search.packing import Packer
-from fit.speed.workload import workload_for
 from fit.units import MIB, round_up
 
 _CLIMB_EFFORT = 3000  # in the units of LayoutBuilder.effort: about 20 ms
@@ -32,6 +26,7 @@ _EFFORT_FOR_ALL_ORDERS = 10_000
 _ORDERS_KEPT = 3
 _SETTLING_EFFORT = 1500
 _NEARBY_EFFORT = 400
+_FAR_BEHIND = 1.1
 _ROUNDS = 12
 _NEAR_MISS = 32 * MIB
 _NEIGHBOURS_JUDGED = 3
@@ -40,16 +35,14 @@ _STREAM_SLACK = 1.5  # making room for the smallest cache sends more layers' exp
 
 
 class LayerSearch(Descent):
-    def __init__(self, job: Job, settings: Settings, feedback: Feedback) -> None:
+    def __init__(self, job: Job, settings: Settings, feedback: Feedback, like: Launch | None = None) -> None:
+        """With `like`, the cards keep that launch's order."""
         super().__init__()
         self._job = job
         self._settings = settings
         self._feedback = feedback
-        self._workload = workload_for(job.request.goal, settings.n_ctx_seq)
-        self._compute_shares: Shares = {}
-        self._overheads: dict[tuple[Settings, tuple[str, ...], str], Overheads] = {}
-        self._packers: dict[tuple[Settings, str | None], Packer] = {}
-        self._builders: dict[Options, LayoutBuilder] = {}
+        self._like = like
+        self._builders = Builders(job, settings, feedback)
         self._layouts: dict[Options, Layout] = {}
 
     def first_options(self) -> Iterator[Options]:
@@ -58,6 +51,21 @@ class LayerSearch(Descent):
     def leanest_options(self) -> Iterator[Options]:
         settings = leanest(self._job, self._settings)
         yield from (options for options in self._in_every_order(settings) if not options.pipelined)
+
+    def any_that_fits(self) -> Candidate | None:
+        for options in sorted(self.leanest_options(), key=lambda options: len(options.order)):
+            builder = self._builders.builder(options)
+            layout = first_that_fits(builder, starts(builder), _CLIMB_EFFORT)
+            for _ in range(_ROUNDS):
+                if not layout.score.fits:
+                    break
+                found = self._judged(options, layout)
+                if found.score.fits:
+                    return found
+                builder.overheads.learn(layout, found.devices)
+                builder.forget()
+                layout = first_that_fits(builder, [layout.split, *starts(builder)], _CLIMB_EFFORT)
+        return None
 
     def nearby_options(self, options: Options) -> Iterator[Options]:
         yield from map(options.with_settings, nearby_settings(self._job, options.settings))
@@ -71,22 +79,23 @@ class LayerSearch(Descent):
             yield Options(leanest(self._job, options.settings), options.order, pipelined=True)
 
     def hope(self, options: Options) -> Score | None:
-        builder = self._builder(options)
+        builder = self._builders.builder(options)
         if options.pipelined and not builder.may_fit_on_cards:
             return None
         if known := self._layouts.get(options):
             layout = climb(builder, builder.lay_out(known.split), _NEARBY_EFFORT, step=1)
         elif like := self._most_like(options):
-            layout = best_from(builder, [like.split, *starts(builder)], _NEARBY_EFFORT)
+            layout = builder.lay_out(like.split)
+            if not self._is_far_behind(options, layout):
+                layout = best_from(builder, [like.split, *starts(builder)], _NEARBY_EFFORT)
         else:
-            layout = best_from(
-                builder, starts(builder), min(_CLIMB_EFFORT, _EFFORT_FOR_ALL_ORDERS // max(1, len(self._orders)))
-            )
+            effort = min(_CLIMB_EFFORT, _EFFORT_FOR_ALL_ORDERS // max(1, len(self._orders)))
+            layout = best_from(builder, starts(builder), effort)
         self._layouts[options] = layout
         return self.own_score(options)
 
     def settle(self, options: Options) -> tuple[Score, Candidate | None]:
-        builder = self._builder(options)
+        builder = self._builders.builder(options)
         builder.forget()
         layout = climb(builder, builder.lay_out(self._layouts[options].split), _SETTLING_EFFORT, step=1)
         judged: dict[Launch, tuple[Candidate, Layout]] = {}
@@ -115,17 +124,24 @@ class LayerSearch(Descent):
         rivals = (self.best, *(candidate for candidate, _ in judged.values()))
         if not all(beats(_reluctant(options, layout), rival) for rival in rivals):
             return None
-        launch = self._launch(options, layout)
-        if launch in judged:
+        if self._builders.launch(options, layout) in judged:
             return None
-        found = judge(self._job, options, launch, self._feedback.expected(self._job, launch), layout.score.idle_cache)
-        judged[launch] = found, layout
+        found = self._judged(options, layout)
+        judged[found.launch] = found, layout
         return found
 
+    def _judged(self, options: Options, layout: Layout) -> Candidate:
+        launch = self._builders.launch(options, layout)
+        return judge(self._job, options, launch, self._feedback.expected(self._job, launch), layout.score.idle_cache)
+
+    def _is_far_behind(self, options: Options, layout: Layout) -> bool:
+        """Return whether no other split of the layers is likely to bring these options near the best."""
+        if self.best is None or self._builders.little_room_matters or not layout.score.fits:
+            return False
+        return _reluctant(options, layout) > self.best.score.times(_FAR_BEHIND)
+
     def forget(self) -> None:
-        self._builders.clear()
-        for overheads in self._overheads.values():
-            overheads.forget()
+        self._builders.forget()
 
     def own_score(self, options: Options) -> Score:
         """Return the score that the search's own sums give to its best layout for these options."""
@@ -143,7 +159,7 @@ class LayerSearch(Descent):
         ways: dict[Way, list[Options]] = {"cpu": [plain]}
         if not self._job.engine.has_expert_cache or not self._has_cacheable_layers(self._laid_out(plain), plain):
             return {}
-        on_cpu = self._launch(plain, self._laid_out(plain))
+        on_cpu = self._builders.launch(plain, self._laid_out(plain))
         least = smallest_cache(self._job.model, on_cpu.placement, on_cpu.settings)
         streaming = replace(plain.settings, moe_cache=round_up(int(_STREAM_SLACK * least), MIB))
         ways["stream"] = [plain.with_settings(streaming)]
@@ -153,7 +169,7 @@ class LayerSearch(Descent):
             usable = [options for options in choices if way == "cpu" or self._laid_out(options).moe_cache]
             if usable:
                 options = min(usable, key=lambda options: self._layouts[options].score)
-                found[way] = self._launch(options, self._layouts[options]), self._layouts[options].score.fits
+                found[way] = self._builders.launch(options, self._layouts[options]), self._layouts[options].score.fits
         return found
 
     def _most_like(self, options: Options) -> Layout | None:
@@ -202,53 +218,22 @@ class LayerSearch(Descent):
         yield from (replace(options, cache_share=share) for share in shares)
 
     def _has_cacheable_layers(self, layout: Layout, options: Options) -> bool:
-        return bool(cacheable(self._movable(options.settings), layout.ffn))
+        return bool(cacheable(self._builders.movable(options.settings), layout.ffn))
 
     def _may_pipeline(self, order: tuple[str, ...]) -> bool:
-        movable = self._movable(self._settings)
+        movable = self._builders.movable(self._settings)
         if len(order) < 2 or self._settings.moe_cache or any(shape.stays_in_ram for shape in movable.shapes):
             return False
-        return sum(movable.fixed_bytes) + movable.ffn_bytes < sum(self._job.rig.gpu(name).free_bytes for name in order)
+        return movable.size < sum(self._job.rig.gpu(name).free_bytes for name in order)
 
     @cached_property
     def _orders(self) -> list[tuple[str, ...]]:
         every_card = tuple(gpu.name for gpu in self._job.rig.gpus)
-        return card_orders(self._job.rig, self._packer(Options(self._settings, every_card)).costs)
-
-    def _movable(self, settings: Settings) -> MovableTensors:
-        return movable_tensors(self._job.model, mtp=drafts_mtp(settings), cpu_moe=self._job.request.cpu_moe or 0)
-
-    def _builder(self, options: Options) -> LayoutBuilder:
-        if options not in self._builders:
-            key = (options.settings, options.order, options.kind)
-            if key not in self._overheads:
-                self._overheads[key] = Overheads(self._job, options.settings, self._compute_shares)
-            self._builders[options] = LayoutBuilder(
-                self._job,
-                options,
-                self._packer(options),
-                self._overheads[key],
-                self._feedback.cache_scale,
-            )
-        return self._builders[options]
-
-    def _packer(self, options: Options) -> Packer:
-        """Return a packer with the costs of the settings that a launch with weights in RAM would get."""
-        job, order = self._job, options.order
-        prefill_gpu = job.rig.prefill_gpu(order)
-        key = (replace(options.settings, moe_cache=0), prefill_gpu)
-        if key not in self._packers:
-            in_ram = max(0, job.model.size - sum(job.rig.gpu(name).free_bytes for name in order))
-            settings = with_load_mode(job, with_threads(job, key[0], order, in_ram), copies=True)
-            settings = with_offload_min_batch(job, settings, order)
-            movable = self._movable(settings)
-            costs = SearchCosts(job, settings, movable, self._workload, prefill_gpu)
-            self._packers[key] = Packer(movable, costs, [gpu.name for gpu in job.rig.gpus if gpu.shares_ram])
-        return self._packers[key]
-
-    def _launch(self, options: Options, layout: Layout) -> Launch:
-        min_batch = self._packer(options).costs.settings.op_offload_min_batch
-        return launch_of(self._job, options, self._movable(options.settings), layout, min_batch)
+        orders = card_orders(self._job.rig, self._builders.costs(Options(self._settings, every_card)))
+        if self._like is None or self._like.settings.split_mode == "tensor":
+            return orders
+        kept = self._like.placement.devices
+        return [order for order in orders if tuple(name for name in order if name in kept) == kept][:2] or orders
 
 
 def _is_near_enough(found: Candidate, layout: Layout, rounds: int) -> bool:

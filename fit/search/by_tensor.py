@@ -38,6 +38,10 @@ class TensorSearch(Descent):
     def leanest_options(self) -> Iterator[Options]:
         yield Options(leanest(self._job, self._settings), ())
 
+    def any_that_fits(self) -> Candidate | None:
+        _, found = self.settle(next(self.leanest_options()))
+        return found if found and found.score.fits else None
+
     def nearby_options(self, options: Options) -> Iterator[Options]:
         yield from map(options.with_settings, nearby_settings(self._job, options.settings))
 

@@ -29,15 +29,6 @@ class Descent(ABC):
             pass
         return self.best
 
-    def any_that_fits(self) -> Candidate | None:
-        """Return a candidate that fits, with no regard for its speed, or None."""
-        for options in self.leanest_options():
-            hope = self.hope(options)
-            found = self.settle(options)[1] if hope and hope.fits else None
-            if found and found.score.fits:
-                return found
-        return None
-
     def judge_again(self, *, afresh: bool) -> None:
         """Go on with a corrected estimate. `afresh`: it is now so much lower that the hopes were too modest."""
         best, self.best = self.best, None
@@ -88,6 +79,10 @@ class Descent(ABC):
             self._followed.add(options)
             self._hope_for(self.nearby_options(options))
         return bool(new)
+
+    @abstractmethod
+    def any_that_fits(self) -> Candidate | None:
+        """Return a candidate that fits, with no regard for its speed, or None."""
 
     @abstractmethod
     def first_options(self) -> Iterable[Options]: ...

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from fit.costing import MemoryCounter, count_or_estimate
 from fit.job import Job
-from fit.launch import Launch
+from fit.launch import Launch, Settings
 from fit.llamacpp.draft import drafter_of
 from fit.memory.breakdown import Breakdown, Counts, NoCountError
 from fit.memory.budget import device_memory
@@ -86,6 +86,10 @@ class Feedback:
             return replace(with_doubt(job, launch, counts), unsure=False)
         return counts
 
+    def fusion(self, settings: Settings) -> Mapping[str, int]:
+        """Return what fused kernels are expected to add on each card, where the engine has counted that."""
+        return _fusion(self._samples[-1], settings) if self._samples else {}
+
     def _estimate(self, job: Job, launch: Launch) -> Counts:
         key = (job.draft, launch)
         if key not in self._estimates:
@@ -96,7 +100,6 @@ class Feedback:
         sample = max(reversed(self._samples), key=lambda sample: _likeness(sample.launch, launch))
         if sample.launch == launch:
             return replace(sample.counted, verified=False)
-        ubatches = launch.settings.ubatch_tokens / sample.launch.settings.ubatch_tokens
         main = {}
         for name, row in counts.main.items():
             row = self._corrected_row(row, sample.counted.main.get(name), sample.expected.main.get(name))
@@ -105,13 +108,18 @@ class Feedback:
             main=main,
             draft=_corrected_companion(counts.draft, sample.counted.draft, sample.expected.draft),
             projector=_corrected_companion(counts.projector, sample.counted.projector, sample.expected.projector),
-            fusion={name: int(size * ubatches) for name, size in sample.counted.fusion.items()},
+            fusion=_fusion(sample, launch.settings),
         )
 
     def _corrected_row(self, row: Breakdown, counted: Breakdown | None, expected: Breakdown | None) -> Breakdown:
         if counted is None or expected is None:
             return replace(row, cache=int(row.cache * self.cache_scale))
         return _in_proportion(row, counted, expected)
+
+
+def _fusion(sample: _Sample, settings: Settings) -> dict[str, int]:
+    counted_tokens = sample.launch.settings.ubatch_tokens
+    return {name: size * settings.ubatch_tokens // counted_tokens for name, size in sample.counted.fusion.items()}
 
 
 def _cache_scale(counted: Counts, expected: Counts) -> float:

@@ -57,7 +57,22 @@ def best_from(builder: LayoutBuilder, splits: Iterable[LayerSplit], effort: int)
     return min(climbed, key=score_of)
 
 
-def climb(builder: LayoutBuilder, layout: Layout, effort: int, step: int | None = None) -> Layout:
+def first_that_fits(builder: LayoutBuilder, splits: Iterable[LayerSplit], effort: int) -> Layout:
+    """Return a layout that fits, however slow, or else the nearest that was found."""
+    layouts = []
+    for layout in map(builder.lay_out, splits):
+        if layout.score.fits:
+            return layout
+        layouts.append(layout)
+    nearest = min(layouts, key=score_of)
+    if not any(layout.could_fit for layout in layouts):
+        return nearest
+    return climb(builder, nearest, effort, until_it_fits=True)
+
+
+def climb(
+    builder: LayoutBuilder, layout: Layout, effort: int, step: int | None = None, *, until_it_fits: bool = False
+) -> Layout:
     """Return the layout after layers were handed from one device to another while that helped, in shrinking steps."""
     begun = builder.effort
     step = step or max(1, max(layout.split) // 4)
@@ -72,6 +87,8 @@ def climb(builder: LayoutBuilder, layout: Layout, effort: int, step: int | None 
                 if moved.score >= layout.score.times(_WORTH_A_MOVE):
                     break
                 layout = moved
+                if until_it_fits and layout.score.fits:
+                    return layout
         if layout is before:
             step //= 2
     return layout

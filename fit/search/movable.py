@@ -79,6 +79,11 @@ class MovableTensors:
     def ffn_bytes(self) -> int:
         return sum(shape.size * shape.count_in(self.all_layers) for shape in self.shapes)
 
+    @property
+    def size(self) -> int:
+        """The bytes of all weights but the embeddings."""
+        return sum(self.fixed_bytes) + self.ffn_bytes
+
     @cached_property
     def first_alike(self) -> tuple[int, ...]:
         """By layer: the first layer whose fixed tensors have the same types and shapes."""

@@ -1,6 +1,6 @@
 """What the search keeps clear on each device for all but weights and caches.
 
-A layout is built in far less time than the estimator takes. So the search starts from a hopeful share of the
+A layout is built in far less time than the estimator takes. So the search starts from a share of the
 formula's bound, and takes the estimator's figure in its place once that has judged a device in the same roles.
 """
 
@@ -14,22 +14,41 @@ from fit.memory.budget import SHARED_WITH_GPU, device_need
 from fit.memory.estimate import compute_bound
 from fit.memory.lazy_tables import lazy_bytes
 from fit.memory.roles import DeviceRoles
+from fit.search.feedback import Feedback
 from fit.search.layout import Layout
 from fit.units import MIB
 
-# Guesses must be too low rather than too high, or a layout that fits would never be judged.
-_SHARE_BEFORE_JUDGING = 0.5
-_SHARE_OF_JUDGED = 0.9
 
-Shares = dict[str, float]  # by device: the estimator's compute buffer over the bound
+class ComputeShares:
+    """The estimator's compute buffers as shares of the bound, from which those of other layouts are guessed.
+
+    `hopeful` guesses are too low rather than too high, so that every layout that may fit gets judged.
+    """
+
+    def __init__(self, *, hopeful: bool) -> None:
+        self._before_judging = 0.5 if hopeful else 0.9
+        self._of_judged = 0.9 if hopeful else 1.0
+        self._hopeful = hopeful
+        self._judged: dict[tuple[str, bool], float] = {}
+
+    def guess(self, device: str, roles: DeviceRoles) -> float:
+        share = self._judged.get((device, bool(roles.blocks)))
+        if share is None or (self._hopeful and not roles.blocks):  # a store's buffer varies with what it holds
+            return self._before_judging
+        return self._of_judged * share
+
+    def learn(self, device: str, roles: DeviceRoles, share: float) -> None:
+        key = (device, bool(roles.blocks))
+        self._judged[key] = min(share, self._judged.get(key, share)) if self._hopeful else share
 
 
 class Overheads:
-    """For one set of settings. All of a search's settings have the same `shares`."""
+    """For one set of settings and one order of cards."""
 
-    def __init__(self, job: Job, settings: Settings, shares: Shares) -> None:
+    def __init__(self, job: Job, settings: Settings, feedback: Feedback, shares: ComputeShares) -> None:
         self._job = job
         self._settings = settings
+        self._fusion = feedback.fusion(settings)
         self._shares = shares
         self._pinned = max(0, job.model.size - lazy_bytes(job) - sum(gpu.free_bytes for gpu in job.rig.gpus))
         self._formulas: dict[tuple[str, DeviceRoles], tuple[int, int]] = {}
@@ -44,9 +63,7 @@ class Overheads:
         if judged is not None:
             return judged
         compute, allowance = self._formula(device, roles)
-        seen = self._shares.get(device) if roles.blocks else None  # a store's buffer varies with what it holds
-        share = _SHARE_BEFORE_JUDGING if seen is None else _SHARE_OF_JUDGED * seen
-        guess = roles.uploaded_weights // 2 + int(share * (compute - roles.uploaded_weights // 2))
+        guess = int(self._shares.guess(device, roles) * compute)
         return guess + allowance + self._rest.get((device, roles.outputs), 0)
 
     def learn(self, layout: Layout, uses: Sequence[DeviceMemory]) -> None:
@@ -66,16 +83,7 @@ class Overheads:
             self._judged[key] = max(overhead, self._floors.get(key, overhead))
             compute, allowance = self._formula(use.name, roles)
             self._rest[use.name, roles.outputs] = overhead - use.compute_bytes - allowance
-            if roles.blocks:
-                share = use.compute_bytes / compute
-                self._shares[use.name] = min(share, self._shares.get(use.name, share))
-
-    def forget(self) -> None:
-        """Drop the estimator's figures, once a count of the engine's has corrected it."""
-        self._judged.clear()
-        self._floors.clear()
-        self._misses.clear()
-        self._rest.clear()
+            self._shares.learn(use.name, roles, use.compute_bytes / compute)
 
     def _formula(self, device: str, roles: DeviceRoles) -> tuple[int, int]:
         """Return the bound on the compute buffer, and the allowance."""
@@ -83,7 +91,7 @@ class Overheads:
         if key not in self._formulas:
             job, settings = self._job, self._settings
             compute = compute_bound(job, job.model, settings, device, roles)
-            allowance = device_need(job, settings, device, roles, Breakdown(), self._pinned, fusion=0).allowance_bytes
+            use = device_need(job, settings, device, roles, Breakdown(), self._pinned, self._fusion.get(device))
             saved_conversations = max(0, settings.prompt_cache) if device == HOST else 0
-            self._formulas[key] = compute, allowance + saved_conversations
+            self._formulas[key] = compute, use.allowance_bytes + saved_conversations
         return self._formulas[key]

@@ -38,14 +38,14 @@ class _LeverError(Exception):
     """The engine could not count a launch with a lever that nobody had asked for."""
 
 
-def solve(job: Job, context: int, feedback: Feedback) -> Plan:
-    """Return the fastest plan that fits, or else the closest."""
+def solve(job: Job, context: int, feedback: Feedback, like: Launch | None = None) -> Plan:
+    """Return the fastest plan that fits, or else the closest. `like` is a launch whose order of cards to keep."""
     may_page = job.request.allow_disk
     if not (may_page and weights_exceed_memory(job)):  # paging is the last resort
-        plan = _solve(job.asking(allow_disk=False), context, feedback, flash_attention=flash_attention_for(job))
+        plan = _solve(job.asking(allow_disk=False), context, feedback, like, flash_attention=flash_attention_for(job))
         if plan.fits or not may_page:
             return replace(plan, job=plan.job.asking(allow_disk=may_page))
-    return _solve(job, context, feedback, flash_attention=flash_attention_for(job))
+    return _solve(job, context, feedback, like, flash_attention=flash_attention_for(job))
 
 
 def weights_exceed_memory(job: Job) -> bool:
@@ -56,20 +56,21 @@ def weights_exceed_memory(job: Job) -> bool:
 
 def any_fit(job: Job, context: int, feedback: Feedback) -> Launch | None:
     """Return some launch that fits by the corrected estimate, or None. This takes a small part of a search's time."""
-    for search in _searches(replace(job, sidecar=None), context, feedback, flash_attention=flash_attention_for(job)):
+    job = replace(job, sidecar=None)
+    for search in _searches(job, context, feedback, None, flash_attention=flash_attention_for(job)):
         if found := search.any_that_fits():
             return found.launch
     return None
 
 
-def _solve(job: Job, context: int, feedback: Feedback, *, flash_attention: bool) -> Plan:
-    searches = _searches(job, context, feedback, flash_attention=flash_attention)
+def _solve(job: Job, context: int, feedback: Feedback, like: Launch | None, *, flash_attention: bool) -> Plan:
+    searches = _searches(job, context, feedback, like, flash_attention=flash_attention)
     try:
         best, counts = _counted_best(searches, feedback)
     except _NoFlashAttentionError:
-        return _solve(job, context, feedback, flash_attention=False)
+        return _solve(job, context, feedback, like, flash_attention=False)
     except _LeverError:
-        return replace(_solve(_without_levers(job), context, feedback, flash_attention=flash_attention), job=job)
+        return replace(_solve(_without_levers(job), context, feedback, like, flash_attention=flash_attention), job=job)
     plan = _finished(best, counts)
     by_layer = searches[0]
     if isinstance(by_layer, LayerSearch) and by_layer.found(best) and plan.fits and not feedback.is_frozen:
@@ -77,17 +78,19 @@ def _solve(job: Job, context: int, feedback: Feedback, *, flash_attention: bool)
     return plan
 
 
-def _searches(job: Job, context: int, feedback: Feedback, *, flash_attention: bool) -> list[Descent]:
+def _searches(
+    job: Job, context: int, feedback: Feedback, like: Launch | None, *, flash_attention: bool
+) -> list[Descent]:
     """Return one search for each split mode that may be used, and the same again with a sidecar as the drafter."""
     settings = base_settings(job, context, flash_attention=flash_attention)
     require_valid_settings(job, settings)
     searches: list[Descent] = []
     if job.request.split_mode != "tensor":
-        searches.append(LayerSearch(job, settings, feedback))
+        searches.append(LayerSearch(job, settings, feedback, like))
     if not why_no_tensor_split(job, settings):
         searches.append(TensorSearch(job, settings, feedback))
     if job.sidecar and may_draft(job.with_sidecar()):
-        searches += _searches(job.with_sidecar(), context, feedback, flash_attention=flash_attention)
+        searches += _searches(job.with_sidecar(), context, feedback, like, flash_attention=flash_attention)
     return searches
 
 

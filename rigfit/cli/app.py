@@ -1,5 +1,6 @@
 """The `rigfit` program: finds the command, and turns errors into messages and exit codes."""
 
+import gc
 import importlib
 import io
 import os
@@ -11,6 +12,8 @@ import typer
 from gguf_tools.errors import InputError, RigfitError
 from rigfit import __version__
 from rigfit.views.console import plain
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # a plan makes many that are in no cycle, and the default of 700 slows it
 
 # Each is a module here with a `register(app)`.
 COMMANDS = (
@@ -53,6 +56,7 @@ def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal that lacks a character is no reason to fail
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or a failed assertion in the engine starts gdb
