@@ -36,7 +36,7 @@ _STREAM_SLACK = 1.5  # making room for the smallest cache sends more layers' exp
 
 class LayerSearch(Descent):
     def __init__(self, job: Job, settings: Settings, feedback: Feedback, like: Launch | None = None) -> None:
-        """With `like`, the cards keep that launch's order."""
+        """`like` is the best launch with less room. The cards then keep its order, and the ubatch starts from its."""
         super().__init__()
         self._job = job
         self._settings = settings
@@ -46,7 +46,12 @@ class LayerSearch(Descent):
         self._layouts: dict[Options, Layout] = {}
 
     def first_options(self) -> Iterator[Options]:
-        yield from self._in_every_order(self._settings)
+        settings = self._settings
+        if self._like and self._like.settings.ubatch > settings.ubatch:
+            choices = (settings, *nearby_settings(self._job, settings))
+            ubatch = self._like.settings.ubatch
+            settings = max((other for other in choices if other.ubatch <= ubatch), key=lambda other: other.ubatch)
+        yield from self._in_every_order(settings)
 
     def leanest_options(self) -> Iterator[Options]:
         settings = leanest(self._job, self._settings)
@@ -68,7 +73,9 @@ class LayerSearch(Descent):
         return None
 
     def nearby_options(self, options: Options) -> Iterator[Options]:
-        yield from map(options.with_settings, nearby_settings(self._job, options.settings))
+        for settings in nearby_settings(self._job, options.settings):
+            if settings.ubatch >= self._least_ubatch(options):
+                yield options.with_settings(settings)
         if options.order:
             yield from (replace(options, order=order) for order in self._best_orders())
         yield from self._with_other_caches(options)
@@ -133,6 +140,12 @@ class LayerSearch(Descent):
     def _judged(self, options: Options, layout: Layout) -> Candidate:
         launch = self._builders.launch(options, layout)
         return judge(self._job, options, launch, self._feedback.expected(self._job, launch), layout.score.idle_cache)
+
+    def _least_ubatch(self, options: Options) -> int:
+        """Return the smallest that is worth trying. With more room than `like` had, the best is seldom smaller."""
+        if self._like is None or self._builders.little_room_matters or options.pipelined:
+            return 0
+        return min(self._like.settings.ubatch, options.settings.ubatch) // 2
 
     def _is_far_behind(self, options: Options, layout: Layout) -> bool:
         """Return whether no other split of the layers is likely to bring these options near the best."""
@@ -233,7 +246,7 @@ class LayerSearch(Descent):
         if self._like is None or self._like.settings.split_mode == "tensor":
             return orders
         kept = self._like.placement.devices
-        return [order for order in orders if tuple(name for name in order if name in kept) == kept][:2] or orders
+        return [order for order in orders if tuple(name for name in order if name in kept) == kept][:1] or orders
 
 
 def _is_near_enough(found: Candidate, layout: Layout, rounds: int) -> bool:

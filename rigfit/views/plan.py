@@ -48,7 +48,7 @@ def show_plan(
     out.width = min(out.width, _WIDEST)
     warnings = [one for one in plan.findings if one.severity is Severity.WARNING]
     notes = [one for one in plan.findings if one.severity is Severity.NOTE and not _is_remedy(one)]
-    sections = [
+    sections: list[list[RenderableType]] = [
         [_model(plan), _verdict(plan), *_errors(plan), *speed_lines(plan)],
         [*_advice(plan), *_remedies(plan)],
         [findings_list(warnings)] if warnings else [],
