@@ -8,6 +8,7 @@ from fit.costing import assess
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
+from fit.llamacpp.draft import with_drafting
 from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place
 from fit.memory.allowance import allowance_by_cause
@@ -81,7 +82,11 @@ def test_a_plan_that_drafts_serves_all_its_users(model, cards, asked, by_server)
 
 def test_a_model_whose_mtp_aborts_the_server_gets_a_plan_that_serves():
     plan = plan_job(job_for("deepseek-v4-flash", [("H100", 80000)] * 3, context=2048))
+    assert not plan.launch.settings.draft_tokens
     require_room_for_the_driver(plan, served=True)
+    drafting = replace(plan.launch, settings=with_drafting(plan.job, plan.launch.settings, 1))
+    with pytest.raises(LoadError, match="GGML_ASSERT"):
+        load(replace(plan, launch=drafting))
 
 
 def test_a_compute_buffer_that_grows_under_work_has_the_room(counter):
