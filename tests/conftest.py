@@ -162,3 +162,9 @@ def without_bindings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("without-bindings")
     (folder / "sitecustomize.py").write_text("import sys\nsys.modules['llama_cpp'] = None\n")
     return {"PYTHONPATH": os.pathsep.join([str(folder), str(built.ROOT)])}
+
+
+@pytest.fixture(params=["python", "llama-server"])
+def either_engine(request, llama_server):
+    """The options that choose each engine in turn."""
+    return ("--engine", "python") if request.param == "python" else ("--llama-server", llama_server)

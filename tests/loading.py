@@ -10,6 +10,9 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
+import gguf
+import numpy as np
+
 from fit.hardware.catalogue import find_card
 from fit.hardware.rig import HOST, Gpu, Host, Rig
 from fit.job import Job
@@ -56,6 +59,21 @@ def logged_buffers(log, kind):
     for name, size in re.findall(rf"(\S+) +{kind} buffer size += +([\d.]+) MiB", log):
         sizes[HOST if name.startswith(("CPU", "CUDA_Host")) else name] += float(size) * MIB
     return dict(sizes)
+
+
+def write_adapter(path, target, architecture="llama"):
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 8)
+    random = np.random.default_rng(0)
+    writer.add_tensor(f"{target}.lora_a", random.standard_normal((8, 256), np.float32))
+    writer.add_tensor(f"{target}.lora_b", random.standard_normal((256, 8), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def free_endpoint():

@@ -18,6 +18,7 @@ from runtime.serve.conversations.store import Store, UnusableError, open_store
 from runtime.serve.endpoint import private_endpoint
 from runtime.serve.engines import keeping_flags, llama_server_process
 from runtime.serve.server import listening
+from tests.loading import write_adapter
 from tests.presets import small_plan
 from tests.serving import Server, say, serve
 
@@ -45,15 +46,10 @@ def stored_files(home):
     return sorted(home.glob("cache/conversations/*/states/*"))
 
 
-@pytest.fixture(params=["python", "llama-server"])
-def engine(request, llama_server):
-    return ("--engine", "python") if request.param == "python" else ("--llama-server", llama_server)
-
-
 @pytest.mark.parametrize(("family", "parallel"), [("plain", 2), ("recurrent", 1), ("swa", 1)])
-def test_a_restart_reuses_as_much_as_no_restart(tiny_model, engine, family, parallel):
+def test_a_restart_reuses_as_much_as_no_restart(tiny_model, either_engine, family, parallel):
     """There are more conversations than slots, so some are only in RAM. The second run touches none of them."""
-    options = (tiny_model(family), *engine, "--parallel", parallel, *OPTIONS)
+    options = (tiny_model(family), *either_engine, "--parallel", parallel, *OPTIONS)
     with serve(*options[:-1]) as server:
         begun, _ = take_turns(server, map(opening, TOPICS))
         expected, expected_reuse = take_turns(server, begun)
@@ -68,9 +64,9 @@ def test_a_restart_reuses_as_much_as_no_restart(tiny_model, engine, family, para
     assert continued == expected
 
 
-def test_files_are_private_and_a_damaged_or_stale_one_is_skipped(tiny_model, engine, rigfit_home, tmp_path):
+def test_files_are_private_and_a_damaged_or_stale_one_is_skipped(tiny_model, either_engine, rigfit_home, tmp_path):
     model = shutil.copy(tiny_model("plain"), tmp_path)
-    with serve(model, *engine, *OPTIONS) as server:
+    with serve(model, *either_engine, *OPTIONS) as server:
         begun, _ = take_turns(server, map(opening, TOPICS[:2]))
     for path in (rigfit_home / "cache" / "conversations").rglob("*"):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
@@ -78,13 +74,22 @@ def test_files_are_private_and_a_damaged_or_stale_one_is_skipped(tiny_model, eng
     with first.open("r+b") as file:
         file.seek(first.stat().st_size // 2)
         file.write(b"damage")
-    with serve(model, *engine, *OPTIONS) as server:
+    with serve(model, *either_engine, *OPTIONS) as server:
         assert "damaged" in server.log
         assert [reused > 100 for reused in sorted(take_turns(server, begun)[1])] == [False, True]
     os.utime(model, (0, 0))
-    with serve(model, *engine, *OPTIONS, "--cache-type", "q8_0") as server:
+    with serve(model, *either_engine, *OPTIONS, "--cache-type", "q8_0") as server:
         assert "another model file, cache type" in " ".join(server.log.split())
         assert take_turns(server, begun[:1])[1] == [0]
+
+
+def test_llama_server_reuses_what_was_computed_with_an_adapter(tiny_model, llama_server, tmp_path):
+    adapter = write_adapter(tmp_path / "lora.gguf", "blk.0.attn_output.weight")
+    options = (tiny_model("plain"), "--llama-server", llama_server, "--lora", adapter, "--parallel", 2, *OPTIONS)
+    with serve(*options) as server:
+        begun, _ = take_turns(server, map(opening, TOPICS))
+    with serve(*options) as server:
+        assert min(take_turns(server, begun)[1]) > 100
 
 
 def test_a_stop_during_a_reply_keeps_what_the_python_engine_had_computed(tiny_model):

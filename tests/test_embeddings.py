@@ -17,11 +17,6 @@ QUERY = "How many people live in Berlin?"
 DOCUMENTS = ["Bread is baked from flour.", "Berlin has 3.5 million inhabitants.", "Berlin is known for its museums."]
 
 
-@pytest.fixture(params=["python", "llama-server"])
-def engine(request, llama_server):
-    return ("--engine", "python") if request.param == "python" else ("--llama-server", llama_server)
-
-
 def loaded(model, **keywords):
     return contextlib.closing(rigfit.load(rigfit.plan(model, threads=1, **keywords)))
 
@@ -48,8 +43,8 @@ def test_the_answer_ranks_first(scores):
     assert scores[1] > scores[2] > scores[0]
 
 
-def test_an_embedder_is_served_up_to_its_longest_input(engine, vectors):
-    with serve(bert_model("embedder"), "--threads", "1", *engine) as server:
+def test_an_embedder_is_served_up_to_its_longest_input(either_engine, vectors):
+    with serve(bert_model("embedder"), "--threads", "1", *either_engine) as server:
         create = server.client().embeddings.create
         served = [item.embedding for item in create(model="any", input=TEXTS).data]
         assert served == pytest.approx(vectors, abs=2e-3)
@@ -59,15 +54,15 @@ def test_an_embedder_is_served_up_to_its_longest_input(engine, vectors):
         assert create(model="any", input="Still here?").data
 
 
-def test_a_reranker_is_served(engine, scores):
-    with serve(bert_model("reranker"), "--threads", "1", *engine) as server, server.http() as client:
+def test_a_reranker_is_served(either_engine, scores):
+    with serve(bert_model("reranker"), "--threads", "1", *either_engine) as server, server.http() as client:
         results = client.post("/v1/rerank", json={"query": QUERY, "documents": DOCUMENTS, "top_n": 2}).json()["results"]
     assert [result["index"] for result in results] == [1, 2]
     assert [result["relevance_score"] for result in results] == pytest.approx(scores[1:], abs=0.05)
 
 
-def test_a_chat_model_without_pooling_gives_a_vector_for_each_token(engine, tiny_model):
-    options = ("--embeddings", "--ctx", "512", "--threads", "1", *engine)
+def test_a_chat_model_without_pooling_gives_a_vector_for_each_token(either_engine, tiny_model):
+    options = ("--embeddings", "--ctx", "512", "--threads", "1", *either_engine)
     with serve(tiny_model("plain"), *options) as server, server.http() as client:
         (result,) = client.post("/embeddings", json={"input": [400, 500, 600]}).json()
     assert np.shape(result["embedding"]) == (3, 256)

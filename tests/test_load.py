@@ -6,9 +6,7 @@ import os
 import re
 import signal
 
-import gguf
 import llama_cpp
-import numpy as np
 import pytest
 
 from fit.hardware.rig import HOST, Remote
@@ -21,7 +19,7 @@ from lab import built
 from runtime.python_engine import keywords
 from runtime.python_engine.devices import Device, is_same_card
 from runtime.python_engine.load import load_llama
-from tests.loading import free_endpoint, gpu, hand_plan, in_new_process, logged_buffers, rpc_worker
+from tests.loading import free_endpoint, gpu, hand_plan, in_new_process, logged_buffers, rpc_worker, write_adapter
 
 CARDS = [("RTX 3090", 200), ("Tesla P40", 200)]
 # The second card comes first, so that the engine's own order would be wrong.
@@ -164,21 +162,6 @@ def test_an_unreachable_worker_is_an_error_before_loading(tiny_model):
     plan = hand_plan(tiny_model("plain"), gpus=[gpu("RPC0", remote=Remote(endpoint))], layer_devices=["RPC0"] * 7)
     with pytest.raises(EngineError, match=endpoint):
         load_llama(plan)
-
-
-def write_adapter(path, target, architecture="llama"):
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", 8)
-    random = np.random.default_rng(0)
-    writer.add_tensor(f"{target}.lora_a", random.standard_normal((8, 256), np.float32))
-    writer.add_tensor(f"{target}.lora_b", random.standard_normal((256, 8), np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def test_each_adapter_changes_the_reply(tiny_model, tmp_path):

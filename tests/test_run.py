@@ -148,11 +148,21 @@ def read_until(terminal, pattern):
     return flat(screen)
 
 
-def test_a_chat_has_history_and_outlives_ctrl_c(tiny_model):
+@contextlib.contextmanager
+def in_terminal(*args):
     terminal, side = pty.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), side)
-    env = {**os.environ, "NO_COLOR": "1", "TERM": "dumb"}
-    with start(tiny_model("mla"), *CPU, "--ctx", 8192, env=env, **streams) as process:
+    with start(*args, env={**os.environ, "NO_COLOR": "1", "TERM": "dumb"}, **streams) as process:
+        try:
+            yield process, terminal
+        finally:
+            process.kill()
+            os.close(terminal)
+            os.close(side)
+
+
+def test_a_chat_has_history_and_outlives_ctrl_c(tiny_model):
+    with in_terminal(tiny_model("mla"), *CPU, "--ctx", 8192) as (process, terminal):
 
         def turn(words):
             os.write(terminal, words + b"\n")
@@ -161,17 +171,12 @@ def test_a_chat_has_history_and_outlives_ctrl_c(tiny_model):
             screen = read_until(terminal, r"Stopped\..*>")
             return int(re.search(r"Prompt: (\d+)", screen)[1])
 
-        try:
-            read_until(terminal, ">")
-            first, second = turn(b"Hello"), turn(b"Hello")
-            os.write(terminal, b"/clear\n")
-            assert first == turn(b"Hello") < second
-            os.write(terminal, b"\x04")
-            assert process.wait(60) == 0
-        finally:
-            process.kill()
-            os.close(terminal)
-            os.close(side)
+        read_until(terminal, ">")
+        first, second = turn(b"Hello"), turn(b"Hello")
+        os.write(terminal, b"/clear\n")
+        assert first == turn(b"Hello") < second
+        os.write(terminal, b"\x04")
+        assert process.wait(60) == 0
 
 
 def test_a_chat_forgets_its_oldest_turns_but_not_the_system_prompt(tiny_model):
@@ -261,23 +266,16 @@ def test_pasted_lines_are_one_turn_and_help_is_not_sent(cli, tiny_model, llama_s
     options = (tiny_model("plain"), *CPU, "--ctx", 512, "--max-tokens", 4, "--temperature", 0)
     options += ("--engine", engine, "--llama-server", llama_server)
     piped = cli("run", *options, input="one\ntwo\nthree\n")
-    terminal, side = pty.openpty()
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), side)
-    with start(*options, env={**os.environ, "NO_COLOR": "1", "TERM": "dumb"}, **streams) as process:
-        try:
-            read_until(terminal, ">")
-            os.write(terminal, b"/help\n")
-            assert "Prompt:" not in read_until(terminal, r"/clear.*>")
-            os.write(terminal, b"one\ntwo\nthree\n")
-            screen = read_until(terminal, r"Reply: .*>")
-            assert re.search(r"Prompt: \d+ tokens", piped.stderr)[0] in screen
-            assert flat(piped.stdout) in screen
-            os.write(terminal, b"/exit\n")
-            assert process.wait(60) == 0
-        finally:
-            process.kill()
-            os.close(terminal)
-            os.close(side)
+    with in_terminal(*options) as (process, terminal):
+        read_until(terminal, ">")
+        os.write(terminal, b"/help\n")
+        assert "Prompt:" not in read_until(terminal, r"/clear.*>")
+        os.write(terminal, b"one\ntwo\nthree\n")
+        screen = read_until(terminal, r"Reply: .*>")
+        assert re.search(r"Prompt: \d+ tokens", piped.stderr)[0] in screen
+        assert flat(piped.stdout) in screen
+        os.write(terminal, b"/exit\n")
+        assert process.wait(60) == 0
 
 
 def test_with_no_engine_the_prebuilt_one_is_offered_first(cli, tiny_model, without_bindings):
