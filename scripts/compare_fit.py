@@ -1,9 +1,10 @@
-"""Compare rigfit's placements with those of llama.cpp's own `--fit`, on stand-in GPUs and example models.
+"""Compare rigfit's plans with those of llama.cpp's own `--fit`, on stand-in GPUs and example models.
 
 python -m scripts.compare_fit [SCENARIO ...]
 
-Both get the same cards, context, ubatch and 1024 MiB margin. Speeds are modelled, by rigfit's own speed model.
-Times are measured: `--fit`'s as it logs it, rigfit's for the whole command.
+Both get the same cards and context, and their defaults for all else. "Placement alone" gives rigfit `--fit`'s ubatch
+and margin too, and no levers. Speeds are modelled, by rigfit's own speed model. Times are measured: `--fit`'s as it
+logs it, rigfit's for the whole default command.
 """
 
 import json
@@ -16,6 +17,7 @@ import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from fit.check.command_launch import launch_of
 from fit.hardware.rig import HOST
@@ -50,7 +52,13 @@ SCENARIOS = {
     "qwen3-30b-4090+p40": Scenario("qwen3-30b", ("RTX 4090", "P40"), "64GB", 90, 32768),
     "qwen3-235b-3090+2xp40": Scenario("qwen3-235b", ("P40", "RTX 3090", "P40"), "128GB", 77, 32768),
     "llama-70b-3090+2xp40": Scenario("llama-3.3-70b", ("P40", "P40", "RTX 3090"), "64GB", 51, 16384),
+    "gpt-oss-4090": Scenario("gpt-oss-120b", ("RTX 4090",), "96GB", 90, 32768),
+    "qwen3.8-27b-2x5060ti": Scenario("qwen3.8-27b", ("RTX 5060 Ti 16GB",) * 2, "32GB", 51, 32768),
+    "qwen3.8-27b-p40": Scenario("qwen3.8-27b", ("P40",), "32GB", 51, 16384),
+    "llama-70b-4x3090": Scenario("llama-3.3-70b", ("RTX 3090",) * 4, "64GB", 77, 32768),
 }
+_PLACEMENT_ALONE = ("--ubatch", "512", "--margin", "1024MiB", "--moe-cache", "0", "--split-mode", "layer", "--no-mtp")
+_LEVERS = {"--spec-type": "drafting", "tensor": "tensor split", "--moe-cache-mib": "expert cache"}
 
 
 def engines_fit(job: Job, context: int) -> tuple[Placement, float]:
@@ -81,37 +89,42 @@ def engines_fit(job: Job, context: int) -> tuple[Placement, float]:
     return Placement(names, layer_devices, rules_for(moved), moved), seconds
 
 
-def rigfits_plan(scenario: Scenario) -> tuple[list[str], float]:
+def rigfits_plan(scenario: Scenario, *options: str) -> tuple[dict[str, Any], float]:
+    """Return the plan's JSON, and the seconds that the command took."""
     command = [sys.executable, "-m", "rigfit", "plan", f"example:{scenario.model}", "--json", "--ram", scenario.ram]
     command += [word for card in scenario.cards for word in ("--gpu", card)]
-    command += f"--ram-bandwidth {scenario.ram_gbs} --ctx {scenario.context} --goal decode".split()
-    command += ["--ubatch", "512", "--moe-cache", "0", "--margin", "1024MiB"]
+    command += ["--ram-bandwidth", str(scenario.ram_gbs), "--ctx", str(scenario.context), *options]
     start = time.perf_counter()
     answer = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     if not answer["verified"]:
         sys.exit("The plan was not verified. Install the engine: scripts/test does.")
-    return answer["argv"], time.perf_counter() - start
+    return answer, time.perf_counter() - start
+
+
+def compared(name: str) -> float:
+    """Print a scenario's row, and return rigfit's decode over `--fit`'s."""
+    scenario = SCENARIOS[name]
+    rig = resolve_rig(gpus=scenario.cards, ram=scenario.ram, ram_bandwidth=str(scenario.ram_gbs))
+    job = Job(open_model(f"example:{scenario.model}"), rig)
+    default, our_seconds = rigfits_plan(scenario)
+    placed, _ = rigfits_plan(scenario, *_PLACEMENT_ALONE)
+    placement, their_seconds = engines_fit(job, scenario.context)
+    launch = replace(launch_of(read_command(placed["argv"]), job.model, rig), placement=placement)
+    theirs = predict(job, launch, default["speed"]["depth"]).decode_tps
+    ours = default["speed"]["decode_tps"]
+    levers = ", ".join(lever for word, lever in _LEVERS.items() if word in default["argv"])
+    speeds = f"{theirs:.1f} | {ours:.1f} | {ours / theirs:.2f} | {placed['speed']['decode_tps'] / theirs:.2f}"
+    print(f"| {name} | {speeds} | {levers} | {their_seconds:.1f} | {our_seconds:.1f} |", flush=True)
+    return ours / theirs
 
 
 def main() -> None:
     if unknown := set(sys.argv[1:]) - SCENARIOS.keys():
         sys.exit(f"{__doc__}\nThere is no {min(unknown)}. The scenarios are: {', '.join(SCENARIOS)}")
-    print("| Scenario | `--fit` t/s | rigfit t/s | Ratio | `--fit` s | rigfit s |\n|---|--:|--:|--:|--:|--:|")
-    mixed = []
-    for name in sys.argv[1:] or SCENARIOS:
-        scenario = SCENARIOS[name]
-        rig = resolve_rig(gpus=scenario.cards, ram=scenario.ram, ram_bandwidth=str(scenario.ram_gbs))
-        job = Job(open_model(f"example:{scenario.model}"), rig)
-        argv, our_seconds = rigfits_plan(scenario)
-        ours = launch_of(read_command(argv), job.model, rig)
-        placement, their_seconds = engines_fit(job, scenario.context)
-        launches = (replace(ours, placement=placement), ours)
-        theirs, mine = (predict(job, launch, scenario.context // 2).decode_tps for launch in launches)
-        mixed += [mine / theirs] * (len(set(scenario.cards)) > 1)
-        times = f"{their_seconds:.1f} | {our_seconds:.1f}"
-        print(f"| {name} | {theirs:.1f} | {mine:.1f} | {mine / theirs:.2f} | {times} |", flush=True)
-    if mixed:
-        print(f"\nGeometric mean of the {len(mixed)} mixed rigs: {statistics.geometric_mean(mixed):.2f}")
+    print("| Scenario | `--fit` t/s | rigfit t/s | Ratio | Placement alone | Levers | `--fit` s | rigfit s |")
+    print("|---|--:|--:|--:|--:|---|--:|--:|")
+    ratios = [compared(name) for name in sys.argv[1:] or SCENARIOS]
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
 
 
 if __name__ == "__main__":

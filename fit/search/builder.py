@@ -11,6 +11,7 @@ from fit.memory.kv_cache import cache_by_layer
 from fit.memory.lazy_tables import lazy_bytes
 from fit.memory.roles import DeviceRoles
 from fit.search.costs import FfnCounts, Layers, cacheable
+from fit.search.feedback import CacheCorrection
 from fit.search.holdings import RoleFinder
 from fit.search.layout import LayerSplit, Layout, Options, Score, score_of
 from fit.search.movable import FfnPlacement, MovableTensors
@@ -32,7 +33,7 @@ class LayoutBuilder:
         options: Options,
         packer: Packer,
         overheads: Overheads,
-        cache_scale: float,
+        correction: CacheCorrection,
     ) -> None:
         rig = job.rig
         self.options = options
@@ -46,7 +47,7 @@ class LayoutBuilder:
         self._free = {HOST: rig.host.ram_bytes} | {name: rig.gpu(name).free_bytes for name in options.order}
         self._sharing_ram = [name for name in options.order if rig.gpu(name).shares_ram]
         self._input_bytes = movable.input_bytes - lazy_bytes(job)
-        self._before_layer = (0, *accumulate(_layer_bytes(job, options, movable, cache_scale)))
+        self._before_layer = (0, *accumulate(_layer_bytes(job, options, movable, correction)))
         self._roles = RoleFinder(job, options, movable)
         self._packer = packer
         self._paging = job.request.allow_disk
@@ -253,11 +254,11 @@ class LayoutBuilder:
         return self._held(layers, ffn, {HOST: DeviceRoles()})[HOST] - caches
 
 
-def _layer_bytes(job: Job, options: Options, movable: MovableTensors, cache_scale: float) -> list[int]:
+def _layer_bytes(job: Job, options: Options, movable: MovableTensors, correction: CacheCorrection) -> list[int]:
     """Return each layer's fixed tensors and cache."""
     sizes = list(movable.fixed_bytes)
     for layer, size in enumerate(cache_by_layer(job.model, options.settings)):
-        sizes[layer] += int(size * cache_scale)
+        sizes[layer] += correction.applied(size, 1, options.settings)
     if drafts_mtp(options.settings) and job.draft is None:
         for layer, size in enumerate(cache_by_layer(job.model, options.settings, mtp=True)):
             sizes[layer] += size

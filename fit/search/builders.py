@@ -48,7 +48,7 @@ class Builders:
             if key not in self._overheads:
                 self._overheads[key] = Overheads(self._job, options.settings, self._feedback, self._compute_shares)
             packer, overheads = self._packer(options), self._overheads[key]
-            self._builders[options] = LayoutBuilder(self._job, options, packer, overheads, self._feedback.cache_scale)
+            self._builders[options] = LayoutBuilder(self._job, options, packer, overheads, self._feedback.cache)
         return self._builders[options]
 
     def costs(self, options: Options) -> SearchCosts:

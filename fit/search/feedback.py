@@ -25,13 +25,25 @@ class _Sample:
     fitted: bool
 
 
+@dataclass(frozen=True)
+class CacheCorrection:
+    """How the cache that the engine keeps differs from what the header suggests."""
+
+    scale: float = 1.0
+    unexplained: float = 0.0  # bytes for each block and token, if the header suggests no cache at all
+
+    def applied(self, size: int, blocks: int, settings: Settings) -> int:
+        """Return the corrected size of the cache of this many blocks."""
+        return int(size * self.scale + self.unexplained * blocks * settings.context)
+
+
 class Feedback:
     """One model's counts. They serve every search for it, whatever the context, the options or the RAM."""
 
     def __init__(self, counter: MemoryCounter | None) -> None:
         self._counter = counter
         self.is_frozen = False  # the engine is asked no more
-        self.cache_scale = 1.0  # the cache that the engine keeps, over what the header suggests
+        self.cache = CacheCorrection()
         self._samples: list[_Sample] = []
         self._estimates: dict[tuple[Model | None, Launch], Counts] = {}
         self._padding: dict[str, int] = {}
@@ -56,7 +68,7 @@ class Feedback:
         expected = self._estimate(job, launch)
         self._samples.append(_Sample(launch, counted, expected, not (short and expected_to_fit)))
         if not launch.settings.moe_cache:
-            self.cache_scale = _cache_scale(counted, expected)
+            self.cache = _cache_correction(launch, counted, expected)
         return counted
 
     def frozen(self, *, cautious: bool = False) -> "Feedback":
@@ -102,7 +114,10 @@ class Feedback:
             return replace(sample.counted, verified=False)
         main = {}
         for name, row in counts.main.items():
-            row = self._corrected_row(row, sample.counted.main.get(name), sample.expected.main.get(name))
+            row = self._with_cache(row, launch, name)
+            if name in sample.counted.main and name in sample.expected.main:
+                expected = self._with_cache(sample.expected.main[name], sample.launch, name)
+                row = _in_proportion(row, sample.counted.main[name], expected)
             main[name] = replace(row, compute=row.compute + self._padding.get(name, 0))
         return Counts(
             main=main,
@@ -111,10 +126,11 @@ class Feedback:
             fusion=_fusion(sample, launch.settings),
         )
 
-    def _corrected_row(self, row: Breakdown, counted: Breakdown | None, expected: Breakdown | None) -> Breakdown:
-        if counted is None or expected is None:
-            return replace(row, cache=int(row.cache * self.cache_scale))
-        return _in_proportion(row, counted, expected)
+    def _with_cache(self, row: Breakdown, launch: Launch, device: str) -> Breakdown:
+        if launch.settings.moe_cache and not self.cache.unexplained:  # the row has the expert cache in it too
+            return row
+        blocks = launch.placement.layer_devices[:-1].count(device)
+        return replace(row, cache=self.cache.applied(row.cache, blocks, launch.settings))
 
 
 def _fusion(sample: _Sample, settings: Settings) -> dict[str, int]:
@@ -122,12 +138,15 @@ def _fusion(sample: _Sample, settings: Settings) -> dict[str, int]:
     return {name: size * settings.ubatch_tokens // counted_tokens for name, size in sample.counted.fusion.items()}
 
 
-def _cache_scale(counted: Counts, expected: Counts) -> float:
+def _cache_correction(launch: Launch, counted: Counts, expected: Counts) -> CacheCorrection:
     kept = sum(row.cache for row in counted.main.values())
     suggested = sum(row.cache for row in expected.main.values())
-    if not suggested or abs(kept - suggested) <= _CACHE_TOLERANCE * suggested:
-        return 1.0
-    return kept / suggested
+    if abs(kept - suggested) <= _CACHE_TOLERANCE * suggested:
+        return CacheCorrection()
+    if suggested:
+        return CacheCorrection(scale=kept / suggested)
+    blocks = max(1, len(launch.placement.layer_devices) - 1)
+    return CacheCorrection(unexplained=kept / blocks / launch.settings.context)
 
 
 def _likeness(sample: Launch, launch: Launch) -> tuple[bool, ...]:

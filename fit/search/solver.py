@@ -109,6 +109,7 @@ def _counted_best(searches: list[Descent], feedback: Feedback) -> tuple[Candidat
             break
         if best and not expected.score.fits and len(counted) > 1:
             break
+        cache = feedback.cache
         try:
             counts = _count(expected, feedback)
         except NoCountError as problem:
@@ -124,7 +125,7 @@ def _counted_best(searches: list[Descent], feedback: Feedback) -> tuple[Candidat
         if found.score.fits == expected.score.fits and max(map(abs, differences)) < _SLIGHT_DIFFERENCE:
             break
         for search in searches:
-            search.judge_again(afresh=min(differences) < -_LARGE_DIFFERENCE)
+            search.judge_again(afresh=min(differences) < -_LARGE_DIFFERENCE or feedback.cache != cache)
     return min(counted.values(), key=lambda pair: pair[0].score)
 
 
