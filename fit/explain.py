@@ -69,7 +69,7 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
         yield Finding(Code.NOT_CUDA, message)
     yield from _idle_parts(plan)
     yield from drafting_finding(plan)
-    yield from remote_findings(job.rig, plan.launch.placement)
+    yield from remote_findings(job.rig, plan.launch.placement.devices)
     yield from job.rig.findings
 
 

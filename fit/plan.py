@@ -145,7 +145,7 @@ class Plan:
             "env": self.env,
             "unset": self.unset,
             "prefix": self.prefix,
-            "workers": worker_commands(self.job.rig, placement),
+            "workers": worker_commands(self.job.rig, placement.devices),
             "devices": [device_json(device, block_devices.count(device.name)) for device in self.devices],
             "rules": rules_json(self.job.model, placement),
             "speed": speed_json(self.speed),

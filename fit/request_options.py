@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fit.llamacpp.limits import CACHE_TYPES
 from fit.llamacpp.settings import MOST_SLOTS
-from fit.memory.kv_cache import CACHE_TYPES
 from fit.request import ALL_LAYERS, Goal, Request
 from fit.value_types import Choice, Number, Several, Size, Stored, Switch, Text, Tokens, Whole
 

@@ -111,7 +111,7 @@ def compared(name: str) -> float:
     placement, their_seconds = engines_fit(job, scenario.context)
     launch = replace(launch_of(read_command(placed["argv"]), job.model, rig), placement=placement)
     theirs = predict(job, launch, default["speed"]["depth"]).decode_tps
-    ours = default["speed"]["decode_tps"]
+    ours: float = default["speed"]["decode_tps"]
     levers = ", ".join(lever for word, lever in _LEVERS.items() if word in default["argv"])
     speeds = f"{theirs:.1f} | {ours:.1f} | {ours / theirs:.2f} | {placed['speed']['decode_tps'] / theirs:.2f}"
     print(f"| {name} | {speeds} | {levers} | {their_seconds:.1f} | {our_seconds:.1f} |", flush=True)

@@ -7,7 +7,7 @@ from fit.check.editing import Change
 from fit.check.environment import kept_variables
 from fit.check.files.unknown import as_written
 from fit.check.verdict import Checked
-from fit.memory.kv_cache import CACHE_TYPES
+from fit.llamacpp.limits import CACHE_TYPES
 from fit.plan import Plan
 from fit.quoting import ShellCommand
 from fit.request import Request

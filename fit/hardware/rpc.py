@@ -2,11 +2,11 @@
 
 import re
 import shlex
+from collections.abc import Collection
 
 from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.rig import Rig
-from fit.placement import Placement
 from gguf_tools.errors import InputError
 
 DEFAULT_PORT = 50052
@@ -22,9 +22,9 @@ def parse_endpoint(text: str, what: str) -> str:
     return f"{match[1]}:{int(match[2] or DEFAULT_PORT)}"
 
 
-def endpoints(rig: Rig, placement: Placement) -> list[str]:
+def endpoints(rig: Rig, devices: Collection[str]) -> list[str]:
     """Return the value of `--rpc`. RPC0, RPC1... count across servers, so an unused one before a used one stays."""
-    remotes = [(gpu.remote.endpoint, gpu.name in placement.devices) for gpu in rig.every_gpu if gpu.remote]
+    remotes = [(gpu.remote.endpoint, gpu.name in devices) for gpu in rig.every_gpu if gpu.remote]
     last_used = max((at for at, (_, used) in enumerate(remotes) if used), default=-1)
     return list(dict.fromkeys(endpoint for endpoint, _ in remotes[: last_used + 1]))
 
@@ -38,21 +38,21 @@ def worker_command(endpoint: str) -> list[str]:
     return ["ggml-rpc-server", "--host", address, "--port", port]
 
 
-def worker_commands(rig: Rig, placement: Placement) -> list[list[str]]:
-    return [worker_command(endpoint) for endpoint in endpoints(rig, placement)]
+def worker_commands(rig: Rig, devices: Collection[str]) -> list[list[str]]:
+    return [worker_command(endpoint) for endpoint in endpoints(rig, devices)]
 
 
-def remote_findings(rig: Rig, placement: Placement) -> tuple[Finding, ...]:
+def remote_findings(rig: Rig, devices: Collection[str]) -> tuple[Finding, ...]:
     findings = [
         Finding(
             Code.RPC_WORKER, f"The worker at {endpoint} must be running first.", shlex.join(worker_command(endpoint))
         )
-        for endpoint in endpoints(rig, placement)
+        for endpoint in endpoints(rig, devices)
     ]
     if findings:
         message = "RPC has no authentication and no encryption: whoever reaches a worker's port can take it over."
         findings.append(warning(Code.RPC_NO_AUTHENTICATION, message, "Use a private network or an SSH tunnel."))
-    if unused := [gpu.name for gpu in rig.gpus if gpu.remote and gpu.name not in placement.devices]:
+    if unused := [gpu.name for gpu in rig.gpus if gpu.remote and gpu.name not in devices]:
         findings.append(
             Finding(Code.RPC_UNUSED, f"Left out {', '.join(unused)}: the plan is no faster with remote devices.")
         )

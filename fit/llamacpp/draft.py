@@ -137,8 +137,8 @@ def draft_launch(job: Job, launch: Launch) -> Launch:
         return Launch(launch.placement, settings)
     count = len(draft.layers) + 1
     if device := settings.draft_device:
-        devices = () if device == HOST else (device,)
-        return Launch(Placement(devices, (device,) * count), replace(settings, split_mode="layer"))
+        cards = () if device == HOST else (device,)
+        return Launch(Placement(cards, (device,) * count), replace(settings, split_mode="layer"))
     # It inherits the target's devices, split mode and `-ts`.
     devices, split = launch.placement.devices, launch.placement.tensor_split
     first = (*devices, HOST)[0]

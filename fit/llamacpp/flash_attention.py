@@ -1,8 +1,7 @@
 """Whether a model can use flash attention and a cache type (llama-context.cpp, llama_init_from_model)."""
 
 from fit.launch import Settings
-from fit.llamacpp.limits import heads_supported
-from fit.memory.kv_cache import CACHE_TYPES
+from fit.llamacpp.limits import CACHE_TYPES, heads_supported
 from gguf_tools.model import Model
 from gguf_tools.types import type_named
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fit.launch import NumaPolicy, Settings
-from fit.memory.kv_cache import CACHE_TYPES
+from fit.llamacpp.limits import CACHE_TYPES
 from fit.quantities import MAX_CONTEXT
 from fit.units import MIB
 from fit.value_types import REQUIRED, Choice, Mebibytes, Number, Record, Several, Stored, Switch, Text, Tokens, Whole

@@ -47,7 +47,7 @@ def _if_known(engine: Engine, flag: str, *values: object) -> Iterator[Flag]:
 
 def _placement(rig: Rig, launch: Launch) -> Iterator[Flag]:
     placement = launch.placement
-    if servers := endpoints(rig, placement):
+    if servers := endpoints(rig, placement.devices):
         yield "--rpc", ",".join(servers)  # first, since it creates the devices that the next flags name
     yield "--device", ",".join(placement.devices) or "none"
     yield "-ngl", placement.gpu_layers

@@ -6,8 +6,6 @@ from fit.units import round_up
 from gguf_tools.model import Layer, Model
 from gguf_tools.types import type_named
 
-# Those that CUDA's attention takes (fattn.cu, ggml_cuda_fattn_kv_type_supported). The flag parser also takes iq4_nl.
-CACHE_TYPES = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
 VALUE_ROTATION = 64
 _ROW_PADDING = 640  # at most 512 more elements at the end of a quantized tensor, aligned (ggml-cuda.cu)
 

@@ -11,7 +11,7 @@ from typing import IO, Self
 import psutil
 
 from gguf_tools.errors import EngineError
-from runtime.engine.tether import tethered
+from runtime.process_tree import ProcessTree
 
 _LONGEST_LINE = 1 << 16
 _MOST_OUTPUT = 16 << 20  # a count of the largest model logs about 2 MiB
@@ -30,18 +30,12 @@ class Program:
         self._deadline = time.monotonic() + timeout_s
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         try:
-            self._process = subprocess.Popen(
-                command,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
+            self._tree = ProcessTree(
+                command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
             )
         except OSError as error:
             raise ProgramError(f"it could not be started ({error.strerror or error})") from None
-        self._tether = contextlib.ExitStack()
-        self._tether.enter_context(tethered(self._process.pid))
+        self._process = self._tree.process
         threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
 
     def __enter__(self) -> Self:
@@ -49,13 +43,10 @@ class Program:
 
     def __exit__(self, *_: object) -> None:
         started = self._descendants()
-        self._process.kill()
-        for process in started:
+        for process in started:  # some may have left its group
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        self._tether.close()  # for a wrapper script's orphans
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_WAIT_S)
+        self._tree.close()
         _wait_for(started)
 
     def lines(self) -> Iterator[str]:

@@ -28,7 +28,7 @@ from runtime.rigs.rpc import with_workers
 def this_machine(planned: Rig, placement: Placement, llama_server: str | None, *, python: bool = False) -> Rig:
     """Detect the rig as it is now, with the cards that were chosen then and the RPC workers that the placement uses."""
     now = _with_same_choice(planned, resolve_rig(llama_server=llama_server, python=python))
-    if workers := endpoints(planned, placement):
+    if workers := endpoints(planned, placement.devices):
         # A worker does not tell what kind of card it has, so that is kept from the plan.
         known = (gpu for gpu in planned.every_gpu if gpu.remote and gpu.remote.endpoint in workers)
         return with_workers(replace(now, gpus=(*now.gpus, *known)), workers)

@@ -87,7 +87,7 @@ def handed_over(preset: Preset) -> Plan:
 
 def _require_consent(preset: Preset) -> None:
     """A file from someone else must not send the model and every prompt to a machine of their choosing."""
-    workers = endpoints(preset.rig, preset.launch.placement)
+    workers = endpoints(preset.rig, preset.launch.placement.devices)
     if workers and preset.path and preset.path.parent != preset_folder():
         raise InputError(
             f"{preset.path} would send the model and your prompts to {', '.join(workers)}. If you trust "

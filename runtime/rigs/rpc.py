@@ -142,7 +142,7 @@ def with_workers(rig: Rig, addresses: Sequence[str]) -> Rig:
 def require_workers(rig: Rig, placement: Placement) -> None:
     """Check the workers that `placement` needs: the engine would skip a missing one and misplace its layers."""
     remotes = [gpu.remote for gpu in rig.every_gpu if gpu.remote]
-    for endpoint in endpoints(rig, placement):
+    for endpoint in endpoints(rig, placement.devices):
         with _connected(endpoint) as worker:
             found, expected = worker.device_count(), sum(each.endpoint == endpoint for each in remotes)
         if found != expected:

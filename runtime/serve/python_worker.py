@@ -8,10 +8,10 @@ import uvicorn
 
 from gguf_tools.errors import RigfitError
 from runtime.python_engine.load import load_llama
-from runtime.python_engine.server.app import build_app
 from runtime.serve.child import tells_of_no_memory
 from runtime.serve.endpoint import Endpoint
 from runtime.serve.handover import receive_order
+from runtime.serve.python_server.app import build_app
 
 
 def _pass_on_failures(line: str) -> None:

@@ -115,7 +115,7 @@ class CudaOps:
     def _sets_rows(self, op: Tensor) -> bool:
         target = self._types[op.type]
         if self._reads(op, "F16"):
-            return target == "F16"
+            return bool(target == "F16")
         return self._reads(op, "F32", "BF16") and (target in _CACHE_TYPES or target == "IQ4_NL")
 
     def _copies(self, op: Tensor) -> bool:

@@ -13,15 +13,15 @@ from starlette.responses import Response
 from gguf_tools.errors import RigfitError
 from runtime.python_engine.embedder import PlannedEmbedder
 from runtime.python_engine.llama import PlannedLlama
-from runtime.python_engine.server import bodies
-from runtime.python_engine.server.conversation_routes import conversation_routes
-from runtime.python_engine.server.embedding_routes import EMBEDDINGS, RERANK, embedding_routes
-from runtime.python_engine.server.engine_thread import EngineThread
-from runtime.python_engine.server.errors import error_response, response_to
-from runtime.python_engine.server.guards import HEALTH_ROUTES, BodyGuard, KeyGuard, OriginGuard
-from runtime.python_engine.server.tasks import tokens_of
-from runtime.python_engine.server.text_routes import CHAT, COMPLETIONS, text_routes
 from runtime.serve.endpoint import Endpoint
+from runtime.serve.python_server import bodies
+from runtime.serve.python_server.conversation_routes import conversation_routes
+from runtime.serve.python_server.embedding_routes import EMBEDDINGS, RERANK, embedding_routes
+from runtime.serve.python_server.engine_thread import EngineThread
+from runtime.serve.python_server.errors import error_response, response_to
+from runtime.serve.python_server.guards import HEALTH_ROUTES, BodyGuard, KeyGuard, OriginGuard
+from runtime.serve.python_server.tasks import tokens_of
+from runtime.serve.python_server.text_routes import CHAT, COMPLETIONS, text_routes
 
 _NO_TEXT = "This model gives embeddings or scores, and no text."
 _UNSUPPORTED = {

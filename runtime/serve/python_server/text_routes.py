@@ -7,12 +7,12 @@ from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from runtime.python_engine.llama import PlannedLlama
-from runtime.python_engine.server import bodies
-from runtime.python_engine.server.engine_thread import EngineThread
-from runtime.python_engine.server.errors import response_to
-from runtime.python_engine.server.generation import Generator, Piece
-from runtime.python_engine.server.replies import ChatReply, TextReply
-from runtime.python_engine.server.tasks import Task, Tasks, called_function
+from runtime.serve.python_server import bodies
+from runtime.serve.python_server.engine_thread import EngineThread
+from runtime.serve.python_server.errors import response_to
+from runtime.serve.python_server.generation import Generator, Piece
+from runtime.serve.python_server.replies import ChatReply, TextReply
+from runtime.serve.python_server.tasks import Task, Tasks, called_function
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 

@@ -9,8 +9,8 @@ from pydantic import Field
 from gguf_tools.errors import InputError
 from runtime.python_engine.llama import PlannedLlama
 from runtime.python_engine.prompt_cache.files import read_conversation, write_conversation
-from runtime.python_engine.server.bodies import Body
-from runtime.python_engine.server.engine_thread import EngineThread
+from runtime.serve.python_server.bodies import Body
+from runtime.serve.python_server.engine_thread import EngineThread
 
 
 class _Save(Body):

@@ -62,7 +62,7 @@ class Grammars:
         return np.unpackbits(bits, count=answer["count"]).astype(np.bool_)
 
     def _start(self) -> subprocess.Popen[bytes]:
-        command = [*module_command("runtime.python_engine.server.grammar_worker"), self._model_path]
+        command = [*module_command("runtime.serve.python_server.grammar_worker"), self._model_path]
         pipe = subprocess.PIPE
         environment = {**os.environ, **_NO_CARDS}
         process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)

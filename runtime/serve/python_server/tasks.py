@@ -7,8 +7,8 @@ from typing import Any
 from gguf_tools.errors import InputError
 from runtime.python_engine.chat_template import ChatTemplate
 from runtime.python_engine.llama import PlannedLlama
-from runtime.python_engine.server import bodies
-from runtime.python_engine.server.errors import ContextExceededError
+from runtime.serve.python_server import bodies
+from runtime.serve.python_server.errors import ContextExceededError
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _SEEDS = 2**32

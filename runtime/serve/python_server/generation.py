@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.python_engine.llama import PlannedLlama
-from runtime.python_engine.server.grammar import Allowed, Grammars
-from runtime.python_engine.server.tasks import Task
+from runtime.serve.python_server.grammar import Allowed, Grammars
+from runtime.serve.python_server.tasks import Task
 
 Logits = NDArray[np.single]
 

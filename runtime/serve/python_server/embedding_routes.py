@@ -8,9 +8,9 @@ from starlette.responses import JSONResponse
 
 from gguf_tools.errors import InputError
 from runtime.python_engine.embedder import PlannedEmbedder
-from runtime.python_engine.server import bodies
-from runtime.python_engine.server.engine_thread import EngineThread
-from runtime.python_engine.server.tasks import tokens_of
+from runtime.serve.python_server import bodies
+from runtime.serve.python_server.engine_thread import EngineThread
+from runtime.serve.python_server.tasks import tokens_of
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 

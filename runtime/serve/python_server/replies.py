@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from runtime.python_engine.server.generation import Ending, Piece
+from runtime.serve.python_server.generation import Ending, Piece
 
 Json = dict[str, Any]
 

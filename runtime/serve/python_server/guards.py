@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fit.units import MIB, show_size
-from runtime.python_engine.server.errors import error_response, response_to
+from runtime.serve.python_server.errors import error_response, response_to
 
 HEALTH_ROUTES = ("/health", "/v1/health")
 MOST_BODY_BYTES = 16 * MIB  # about four million tokens of text

@@ -13,7 +13,7 @@ import psutil
 
 from fit.units import GIB
 from gguf_tools.errors import InputError
-from runtime.python_engine.server.schemas import schema_grammar
+from runtime.serve.python_server.schemas import schema_grammar
 
 _MOST_GROWTH = GIB  # the plan has left little RAM spare
 _CANDIDATE = np.dtype([("id", np.intc), ("logit", np.single), ("p", np.single)], align=True)  # llama_token_data

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from runtime.python_engine.server.patterns import literal, pattern_rule, repeated
+from runtime.serve.python_server.patterns import literal, pattern_rule, repeated
 
 Schema = dict[str, Any]
 
