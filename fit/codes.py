@@ -62,6 +62,13 @@ class Code(StrEnum):
     REMEDY_CPU_MOE = "remedy-cpu-moe", "It would fit if the planner placed the experts."
     REMEDY_RAM = "remedy-ram", "It would fit with more RAM."
     REMEDY_DISK = "remedy-disk", "It would run with weights paged from disk."
+    REMEDY_FEWER_MODELS = "remedy-fewer-models", "A stack would fit without one of its models."
+
+    # Stacks
+    CORES_SHARED = "cores-shared", "Says how many threads each model of a stack has."
+    NO_ROOM_ON_CARDS = "no-room-on-cards", "A model of a stack runs on the CPU, since earlier ones take the cards."
+    RIG_OF_PRESET = "rig-of-preset", "No option describes a rig, so the plan is for that of a preset."
+    SETTINGS_NOT_KEPT = "settings-not-kept", "Settings that were written into a preset by hand are not in the stack."
 
     # Models
     EXAMPLE_MODEL = "example-model", "The model is a generated example, and real quants differ a little."

@@ -8,7 +8,10 @@ from functools import cached_property
 from fit.codes import Code
 from fit.findings import Finding, error
 from fit.hardware.catalogue import idle_bytes
-from fit.hardware.rig import HOST, Gpu, Rig
+from fit.hardware.numa import reach
+from fit.hardware.rig import HOST, Backend, Gpu, Rig
+from fit.job import Job
+from fit.launch import Launch
 from fit.memory.breakdown import DeviceMemory, ExtraMemory
 from fit.plan import Plan
 from fit.units import show_size
@@ -32,6 +35,10 @@ class Member:
                 return memory
         return None
 
+    def has_context_on(self, card: str) -> bool:
+        own_names = (*(memory.name for memory in self.plan.devices), *opened_cards(self.plan.job, self.plan.launch))
+        return any(self.rig_names.get(name, name) == card for name in own_names)
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -42,8 +49,8 @@ class Stack:
     @cached_property
     def devices(self) -> tuple[DeviceMemory, ...]:
         """The totals: each card that a model uses, in the rig's order, then the host."""
-        cards = [_card_total(gpu, self._memory_on(gpu.name)) for gpu in self.rig.gpus if self._memory_on(gpu.name)]
-        return (*cards, _total(HOST, "RAM", self.rig.host.ram_bytes, self._memory_on(HOST)))
+        cards = [self._card_total(gpu) for gpu in self.rig.gpus if self._memory_on(gpu.name)]
+        return (*cards, _total(HOST, "RAM", self._ram_bytes(), self._memory_on(HOST)))
 
     @property
     def fits(self) -> bool:
@@ -63,6 +70,16 @@ class Stack:
     def _memory_on(self, device: str) -> list[DeviceMemory]:
         found = (member.memory_on(device) for member in self.members)
         return [memory for memory in found if memory is not None]
+
+    def _card_total(self, gpu: Gpu) -> DeviceMemory:
+        processes = [member for member in self.members if member.has_context_on(gpu.name)]
+        contexts = (len(processes) - 1) * context_bytes(gpu)
+        return _total(gpu.name, gpu.card.name, gpu.free_bytes, self._memory_on(gpu.name), contexts)
+
+    def _ram_bytes(self) -> int:
+        """Models that are all bound to the same NUMA nodes have only the RAM of those."""
+        policies = {member.plan.launch.settings.numa for member in self.members}
+        return reach(self.rig.host, policies.pop()).ram_bytes if len(policies) == 1 else self.rig.host.ram_bytes
 
     def _shortfalls(self) -> Iterator[Finding]:
         for device in self.devices:
@@ -91,9 +108,18 @@ def context_bytes(gpu: Gpu) -> int:
     return gpu.card.total_bytes - idle_bytes(gpu.card.family, gpu.card.total_bytes)
 
 
-def _card_total(gpu: Gpu, processes: Sequence[DeviceMemory]) -> DeviceMemory:
-    contexts = (len(processes) - 1) * context_bytes(gpu)
-    return _total(gpu.name, gpu.card.name, gpu.free_bytes, processes, contexts)
+def opened_cards(job: Job, launch: Launch) -> list[str]:
+    """Return the cards on which the process has a CUDA context even if it puts nothing there.
+
+    Asking a card for its free memory makes one. Older builds ask every card as they start. All ask the first card
+    when weights go to pinned RAM, whose buffer type belongs to that card (llama-model.cpp, load_tensors).
+    """
+    cards = [gpu.name for gpu in job.rig.every_gpu if gpu.backend is Backend.CUDA]
+    if job.engine.is_older:
+        return cards
+    settings = launch.settings
+    pins_weights = settings.pinned and settings.load_mode not in ("auto", "mmap", "mmap+mlock")
+    return cards[:1] if pins_weights and set(cards) & set(launch.placement.devices) else []
 
 
 def _total(

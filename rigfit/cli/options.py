@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar
 
 import typer
@@ -15,6 +15,7 @@ from fit.quoting import Shell
 from fit.request import Request
 from fit.request_options import REQUEST_OPTIONS, RequestOption, request_with
 from fit.value_types import Several, Switch, Whole
+from runtime.rigs.calibration import stored_calibration
 from runtime.rigs.resolve import resolve_rig
 
 _REQUEST_PANEL = "Request (what you leave unset, the planner chooses)"
@@ -62,7 +63,10 @@ class RigOptions:
     def given(self) -> bool:
         return self != RigOptions()
 
-    def resolve(self, llama_server: str | None = None, *, python: bool = False) -> Rig:
+    def resolve(self, llama_server: str | None = None, *, python: bool = False, base: Rig | None = None) -> Rig:
+        """Return the rig that the options describe. What they leave open is `base`'s, or else this machine's."""
+        if base and not self.given:
+            return replace(base, calibration=stored_calibration(base))
         return resolve_rig(
             gpus=self.gpu or (),
             ram=self.ram,
@@ -74,6 +78,7 @@ class RigOptions:
             rpc=self.rpc or (),
             llama_server=llama_server,
             python=python,
+            base=base,
         )
 
 

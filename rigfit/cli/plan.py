@@ -4,29 +4,31 @@ from typing import Annotated
 
 import typer
 
-from rigfit.cli.options import (
-    Json,
-    LlamaServer,
-    ModelArgument,
-    PlanningOptions,
-    RigOptions,
-    SamplingOptions,
-    ShellOption,
-    grouped,
-)
+from fit.plan import Plan
+from fit.stack_json import stack_json
+from rigfit.cli.options import Json, LlamaServer, PlanningOptions, RigOptions, SamplingOptions, ShellOption, grouped
 from rigfit.cli.preset_options import SaveOptions
 from rigfit.views.console import console, plain, print_json
 from rigfit.views.progress import progress
 from runtime.engine.llama_server import find_llama_server, read_engine
 from runtime.planning import plan_job, prepare_job
+from runtime.presets.folder import names_preset
 
+Sources = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="MODEL|PRESET...",
+        help="A GGUF file or folder, a URL, hf:owner/repo:quant, ollama:NAME[:TAG], example:NAME or a preset. "
+        "Several are placed together, and earlier ones come first for speed.",
+    ),
+]
 Explain = Annotated[
     bool, typer.Option("--explain", help="Also show what takes the memory, each -ot rule, and every reason.")
 ]
 
 
 def plan(
-    model: ModelArgument,
+    sources: Sources,
     rig: RigOptions,
     request: PlanningOptions,
     saving: SaveOptions,
@@ -36,19 +38,31 @@ def plan(
     shell: ShellOption = None,
     as_json: Json = False,
 ) -> None:
-    """Fit a model to a rig, and print llama-server's command."""
+    """Fit a model, or several at once, to a rig, and print llama-server's command."""
     saving.check(sampling.resolve())
-    with progress("Planning"):
-        engine = read_engine(find_llama_server(llama_server))
-        result = plan_job(prepare_job(model, rig.resolve(llama_server), request.resolve(), engine), advice=True)
     # Saved before anything is printed, so that a reader who stops early, such as `head`, loses no preset.
-    saved = saving.store(result, sampling.resolve()) if saving.save and result.fits else None
+    with progress("Planning"):
+        if len(sources) > 1 or names_preset(sources[0]):
+            from rigfit.cli.plan_presets import PlanOptions, plan_and_save  # one model does without their imports
+
+            result, saved = plan_and_save(sources, PlanOptions(rig, request, saving, sampling.resolve(), llama_server))
+        else:
+            engine = read_engine(find_llama_server(llama_server))
+            result = plan_job(
+                prepare_job(sources[0], rig.resolve(llama_server), request.resolve(), engine), advice=True
+            )
+            saved = saving.store(result, sampling.resolve()) if saving.save and result.fits else None
+    # The tables are slow to import, and JSON does without.
     if as_json:
-        print_json(result.to_dict())
-    else:
-        from rigfit.views.plan import show_plan  # its tables are slow to import, and JSON does without
+        print_json(result.to_dict() if isinstance(result, Plan) else stack_json(result))
+    elif isinstance(result, Plan):
+        from rigfit.views.plan import show_plan
 
         show_plan(result, explain=explain, shell=shell)
+    else:
+        from rigfit.views.stack_plans import show_planned_stack
+
+        show_planned_stack(result, explain=explain, shell=shell)
     if not result.fits:
         raise typer.Exit(1)
     if saved:

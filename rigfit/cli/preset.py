@@ -9,6 +9,7 @@ import typer
 
 from fit.findings import Severity
 from fit.plan import Plan
+from fit.stack import Stack
 from gguf_tools.atomic import write_atomically
 from gguf_tools.errors import InputError
 from rigfit.cli.options import Json, LlamaServer, ShellOption
@@ -16,21 +17,24 @@ from rigfit.views.console import plain, print_json
 from rigfit.views.plan import SYSTEM_SHELL
 from rigfit.views.preset import listing_json, preset_json, show_listing, show_preset
 from rigfit.views.serve import show_findings
+from rigfit.views.stack_plans import member_warnings
 from runtime.engine.llama_server import read_engine
-from runtime.presets.export import SCRIPT_FORMATS, Format, export, with_sampling
+from runtime.presets.export import SCRIPT_FORMATS, Format, export, export_stack, with_sampling
 from runtime.presets.folder import preset_folder, preset_names, remove_preset
 from runtime.presets.preset import Preset
 from runtime.presets.program import program_for
 from runtime.presets.restore import saved_plan
-from runtime.presets.store import open_preset
+from runtime.presets.stack import StoredStack
+from runtime.presets.stack_restore import saved_stack
+from runtime.presets.store import open_stored
 
-PresetArgument = Annotated[str, typer.Argument(metavar="PRESET", help="A preset's name or file.")]
+PresetArgument = Annotated[str, typer.Argument(metavar="PRESET", help="The name or file of a preset or a stack.")]
 
 
-def _opened(name: str) -> Preset | str:
+def _opened(name: str) -> Preset | StoredStack | str:
     """One damaged file must not hide the others."""
     try:
-        return open_preset(name)
+        return open_stored(name)
     except (InputError, OSError) as error:
         return str(error)
 
@@ -41,8 +45,13 @@ def _plan_of(preset: Preset, llama_server: str | None) -> Plan:
     return replace(plan, findings=(*findings, *plan.findings))
 
 
+def _stack_of(stored: StoredStack, llama_server: str | None) -> Stack:
+    program, findings = program_for(stored.members[0], llama_server)
+    return replace(saved_stack(stored, read_engine(program)), notes=tuple(findings))
+
+
 def list_presets(as_json: Json = False) -> None:
-    """List the saved presets."""
+    """List the saved presets and stacks."""
     presets = {name: _opened(name) for name in preset_names()}
     if as_json:
         print_json(listing_json(preset_folder(), presets))
@@ -54,39 +63,56 @@ def show(
     source: PresetArgument, llama_server: LlamaServer = None, shell: ShellOption = None, as_json: Json = False
 ) -> None:
     """Show a preset's plan, on the rig that it was made for."""
-    preset = open_preset(source)
-    plan = with_sampling(_plan_of(preset, llama_server), preset.sampling)
-    if as_json:
-        print_json(preset_json(preset, plan))
+    stored = open_stored(source)
+    result: Plan | Stack
+    if isinstance(stored, StoredStack):
+        result = _stack_of(stored, llama_server)
+        pairs = zip(result.members, stored.members, strict=True)
+        members = [replace(member, plan=with_sampling(member.plan, preset.sampling)) for member, preset in pairs]
+        result = replace(result, members=tuple(members))
     else:
-        show_preset(preset, plan, shell)
-    if not plan.fits:
+        result = with_sampling(_plan_of(stored, llama_server), stored.sampling)
+    if as_json:
+        print_json(preset_json(stored, result))
+    else:
+        show_preset(stored, result, shell)
+    if not result.fits:
         raise typer.Exit(1)
 
 
 def export_preset(
     source: PresetArgument,
     form: Annotated[
-        Format | None, typer.Option("--format", case_sensitive=False, help="What to write. Default: a script.")
+        Format | None, typer.Option("--format", case_sensitive=False, help="Default: a script, or ini for a stack.")
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
     port: Annotated[
-        int | None, typer.Option("--port", metavar="N", min=1, max=65535, help="For a script or a unit.")
+        int | None, typer.Option("--port", metavar="N", min=1, max=65535, help="For a script, a unit or Compose.")
     ] = None,
     llama_server: LlamaServer = None,
     shell: ShellOption = None,
 ) -> None:
-    """Write a preset as a script, a batch file, a router INI, a llama-swap entry, a systemd unit or Python."""
+    """Write a preset or a stack for a shell, llama-server's router, llama-swap, systemd, Compose or Python."""
     shell = shell or SYSTEM_SHELL
-    form = form or SCRIPT_FORMATS[shell]
-    preset = open_preset(source)
-    plan = _plan_of(preset, llama_server)
-    data = export(preset, plan, form, plan.job.engine.command[0], port, shell).encode()
-    show_findings([finding for finding in plan.findings if finding.severity is not Severity.NOTE])
-    if not plan.fits and (plan.verified or not preset.outcome.verified):  # room left for doubt is no disproof
-        sys.stderr.write(f"rigfit: {plain(preset.name)} does not fit its own rig. `rigfit preset show` says why.\n")
+    stored = open_stored(source)
+    result: Plan | Stack
+    if isinstance(stored, StoredStack):
+        form = form or Format.INI
+        result = _stack_of(stored, llama_server)
+        text = export_stack(stored, result, form, result.members[0].plan.job.engine.command[0], port, shell)
+        findings = [*result.findings, *member_warnings(result)]
+        was_verified = all(preset.outcome.verified for preset in stored.members)
+    else:
+        form = form or SCRIPT_FORMATS[shell]
+        result = _plan_of(stored, llama_server)
+        text = export(stored, result, form, result.job.engine.command[0], port, shell)
+        findings, was_verified = list(result.findings), stored.outcome.verified
+    show_findings([finding for finding in findings if finding.severity is not Severity.NOTE])
+    if not result.fits and (result.verified or not was_verified):  # room left for doubt is no disproof
+        sys.stderr.write(f"rigfit: {plain(stored.name)} does not fit its own rig. `rigfit preset show` says why.\n")
         raise typer.Exit(1)
+    data = text.encode()
     if output is None:
         sys.stdout.buffer.write(data)
         return
@@ -97,7 +123,7 @@ def export_preset(
 
 
 def remove(name: Annotated[str, typer.Argument(metavar="NAME", help="A saved preset's name.")]) -> None:
-    """Delete a saved preset."""
+    """Delete a saved preset or stack."""
     remove_preset(name)
     sys.stderr.write(f"Removed the preset {name}.\n")
 

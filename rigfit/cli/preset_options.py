@@ -1,16 +1,18 @@
 """The options with which `plan` saves a preset. Presets themselves are imported only when one is saved."""
 
-import dataclasses
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fit.llamacpp.sampling import Sampling
 from fit.plan import Plan
 from gguf_tools.errors import InputError
+
+if TYPE_CHECKING:
+    from runtime.presets.preset import Preset
 
 
 def _option(flag: str, metavar: str | None, text: str) -> Any:
@@ -20,7 +22,7 @@ def _option(flag: str, metavar: str | None, text: str) -> Any:
 @dataclass(frozen=True)
 class SaveOptions:
     save: Annotated[str | None, _option("--save", "NAME", "Keep the plan as a preset for run, serve and bench.")] = None
-    force: Annotated[bool, _option("--force", None, "Replace a preset of that name.")] = False
+    force: Annotated[bool, _option("--force", None, "Write over a preset, keeping what no option names.")] = False
     extra: Annotated[
         list[str] | None, _option("--extra", "FLAGS", 'Repeatable: more llama-server flags, such as "--reasoning off".')
     ] = None
@@ -35,17 +37,34 @@ class SaveOptions:
 
         if path_for(self.save).exists() and not self.force:
             raise name_taken(self.save)
-        self._extra_flags()
+        self.extra_flags()
 
-    def store(self, plan: Plan, sampling: Sampling) -> Path:
-        """Raise DoesNotFitError for a plan that does not fit."""
+    def store(self, plan: Plan, sampling: Sampling, edited: "Preset | None" = None) -> Path:
+        """Save it with all that no option names of the `edited` preset, or of one that it replaces for the same model.
+
+        Raise DoesNotFitError for a plan that does not fit.
+        """
+        from runtime.presets.replanning import with_extra_flags
         from runtime.presets.store import save_preset
 
-        launch = dataclasses.replace(plan.launch, extra_args=self._extra_flags())
-        plan = dataclasses.replace(plan, launch=launch)
-        return save_preset(self.save or "", plan, force=self.force, sampling=sampling)
+        earlier = edited or self._replaced(plan)
+        plan = with_extra_flags(plan, earlier.launch.extra_args if earlier else (), self.extra_flags())
+        sampling = {**earlier.sampling, **sampling} if earlier else sampling
+        return save_preset(self.save or "", plan, force=self.force, sampling=sampling, edits=edited and edited.path)
 
-    def _extra_flags(self) -> tuple[str, ...]:
+    def _replaced(self, plan: Plan) -> "Preset | None":
+        """Sampling and flags suit a model in any quant, but not another model."""
+        from runtime.presets.store import open_preset
+
+        try:
+            preset = open_preset(self.save or "") if self.force else None
+        except InputError:
+            return None
+        model = plan.job.model
+        same = preset and preset.model.name == model.name and preset.model.architecture == model.architecture
+        return preset if same else None
+
+    def extra_flags(self) -> tuple[str, ...]:
         from runtime.presets.flags import check_extra_flags
 
         try:

@@ -11,10 +11,16 @@ from fit.codes import Code
 from fit.findings import error
 from fit.plan import Plan
 from fit.quoting import Shell
+from fit.stack import Stack
+from fit.stack_json import stack_json
 from rigfit.views.console import console, plain
 from rigfit.views.findings import findings_list
 from rigfit.views.plan import show_plan
+from rigfit.views.stack_plans import show_planned_stack
 from runtime.presets.preset import Preset
+from runtime.presets.stack import StoredStack
+
+Stored = Preset | StoredStack
 
 
 def _cards(preset: Preset) -> str:
@@ -22,7 +28,13 @@ def _cards(preset: Preset) -> str:
     return " + ".join(f"{count}×{card}" if count > 1 else card for card, count in counts.items()) or "CPU"
 
 
-def _summary(preset: Preset) -> dict[str, object]:
+def _cells(preset: Preset) -> tuple[str, ...]:
+    return plain(preset.model.name), plain(_cards(preset)), f"{preset.launch.settings.n_ctx_seq:,}"
+
+
+def _summary(preset: Stored) -> dict[str, object]:
+    if isinstance(preset, StoredStack):
+        return {"name": preset.name, "path": str(preset.path), "models": list(map(_summary, preset.members))}
     return {
         "name": preset.name,
         "path": str(preset.path),
@@ -34,17 +46,17 @@ def _summary(preset: Preset) -> dict[str, object]:
     }
 
 
-def preset_json(preset: Preset, plan: Plan) -> dict[str, object]:
-    return {**plan.to_dict(), "preset": _summary(preset)}
+def preset_json(preset: Stored, result: Plan | Stack) -> dict[str, object]:
+    return {**(result.to_dict() if isinstance(result, Plan) else stack_json(result)), "preset": _summary(preset)}
 
 
-def listing_json(folder: Path, presets: Mapping[str, Preset | str]) -> dict[str, object]:
+def listing_json(folder: Path, presets: Mapping[str, Stored | str]) -> dict[str, object]:
     """A preset that cannot be read is given as the reason."""
     entries = [{"name": name, "error": it} if isinstance(it, str) else _summary(it) for name, it in presets.items()]
     return {"format": 1, "folder": str(folder), "presets": entries}
 
 
-def show_listing(folder: Path, presets: Mapping[str, Preset | str]) -> None:
+def show_listing(folder: Path, presets: Mapping[str, Stored | str]) -> None:
     out = console()
     if not presets:
         out.print("No presets yet. Make one with: rigfit plan MODEL --save NAME")
@@ -56,8 +68,11 @@ def show_listing(folder: Path, presets: Mapping[str, Preset | str]) -> None:
     table.add_column("Context", justify="right")
     for name, preset in presets.items():
         if isinstance(preset, Preset):
-            context = f"{preset.launch.settings.n_ctx_seq:,}"
-            table.add_row(name, plain(preset.model.name), plain(_cards(preset)), context)
+            table.add_row(name, *_cells(preset))
+        elif isinstance(preset, StoredStack):
+            table.add_row(name, "a stack of:")
+            for member in preset.members:
+                table.add_row(Text(f"  {member.name}", style="not bold"), *_cells(member))
         else:
             table.add_row(name, Text("cannot be read", style="red"))
     out.print(table)
@@ -66,8 +81,10 @@ def show_listing(folder: Path, presets: Mapping[str, Preset | str]) -> None:
     out.print(Text(f"In {plain(folder)}", style="dim"), soft_wrap=True)
 
 
-def show_preset(preset: Preset, plan: Plan, shell: Shell | None = None) -> None:
-    console().print(
-        Text.assemble((f"Preset {plain(preset.name)}", "bold"), f", in {plain(preset.path)}"), soft_wrap=True
-    )
-    show_plan(plan, shell=shell)
+def show_preset(preset: Stored, result: Plan | Stack, shell: Shell | None = None) -> None:
+    title = f"{'Preset' if isinstance(preset, Preset) else 'Stack'} {plain(preset.name)}"
+    console().print(Text.assemble((title, "bold"), f", in {plain(preset.path)}"), soft_wrap=True)
+    if isinstance(result, Plan):
+        show_plan(result, shell=shell)
+    else:
+        show_planned_stack(result, shell=shell)

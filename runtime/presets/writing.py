@@ -23,8 +23,12 @@ _HEADER = """\
 
 
 def preset_bytes(preset: Preset) -> bytes:
+    return toml_bytes(_HEADER, preset_table(preset))
+
+
+def preset_table(preset: Preset) -> dict[str, object]:
     model = preset.model
-    table = {
+    return {
         "format": FORMAT,
         "extra_flags": list(preset.launch.extra_args),
         "model": {
@@ -42,8 +46,11 @@ def preset_bytes(preset: Preset) -> bytes:
         "rig": rig_to_table(preset.rig),
         "outcome": _outcome(preset),
     }
+
+
+def toml_bytes(header: str, table: Mapping[str, object]) -> bytes:
     try:
-        return (_HEADER + tomli_w.dumps(table, indent=2)).encode()
+        return (header + tomli_w.dumps(table, indent=2)).encode()
     except UnicodeEncodeError:
         raise InputError("A preset cannot hold a path or flag that is not UTF-8. Rename the file.") from None
 

@@ -33,18 +33,21 @@ def resolve_rig(
     rpc: Sequence[str] = (),
     llama_server: str | None = None,
     python: bool = False,
+    base: Rig | None = None,
 ) -> Rig:
-    """Return the rig that the options of these names describe.
+    """Return the rig that the options of these names describe. What they leave open is `base`'s, or this machine's.
 
     This machine's cards are named as llama-server names them, or as llama-cpp-python does if `python` is set.
     """
     endpoints = [parse_endpoint(part, "--rpc") for text in rpc for part in text.split(",")]
     chosen_backend = None if backend is None else parse_backend(backend)
-    description = Description() if rig_file is None else _read_file(rig_file)
+    description = Description() if base is None else Description(base.gpus, base.host, left_out=base.left_out)
+    if rig_file is not None:
+        description = _read_file(rig_file)
     description = replace(description, host=_host_figures(description.host, ram, ram_bandwidth, cores, sockets))
     if gpus:
         description = _with_cards(description, gpus)
-    if gpus or rig_file is not None:
+    if gpus or rig_file is not None or base is not None:
         description = _with_backend(description, chosen_backend)
         match_cards = bool(gpus) and chosen_backend is None
         rig = described_rig(description) or _on_this_host(description, llama_server, python, match_cards)

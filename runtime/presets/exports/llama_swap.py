@@ -1,0 +1,56 @@
+"""Entries for llama-swap's config.yaml."""
+
+import json
+import shlex
+import subprocess
+
+from fit.units import round_up
+from runtime.presets.exports.command import Command, Export, Format, address_flags, cannot_hold
+
+_LEAST_LOAD_S = 300  # llama-swap's own 120 s end the load of a large model
+_SLOW_DISK_BYTES_PER_S = 80e6  # a hard disk, or a share over gigabit Ethernet
+
+
+def llama_swap_file(export: Export) -> list[str]:
+    size = sum(command.plan.job.model.size for command in export.commands)
+    seconds = round_up(_LEAST_LOAD_S + int(size / _SLOW_DISK_BYTES_PER_S), 60)
+    return [
+        f"# The {export.title}, for llama-swap's config.yaml.",
+        f"healthCheckTimeout: {seconds}  # seconds for a load from a slow disk, after which llama-swap gives up",
+        "models:",
+        *(line for command in export.commands for line in _entry(command)),
+        *(_group(export) if export.is_stack else ()),
+    ]
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _entry(command: Command) -> list[str]:
+    """It expands ${...} wherever it stands, then splits as its system does (its internal/config/commands.go)."""
+
+    def quote(word: str) -> str:
+        if "${" in word:
+            raise cannot_hold(Format.LLAMA_SWAP, word, "a ${, where a macro begins")
+        return subprocess.list2cmdline([word]) if command.on_windows else shlex.quote(word)
+
+    env = [f"      - {_string(f'{name}={value}')}" for name, value in command.env.items()]
+    return [
+        f"  {_string(command.name)}:",
+        "    cmd: |",
+        *(f"      {line}" for line in command.with_flags(*address_flags(None)).lines(quote)),
+        "      --port ${PORT}",
+        *(["    env:", *env] if env else []),
+    ]
+
+
+def _group(export: Export) -> list[str]:
+    return [
+        "groups:",
+        f"  {_string(export.name)}:",
+        "    swap: false  # these were planned to be loaded at once",
+        "    exclusive: true  # and with the rig to themselves",
+        "    members:",
+        *(f"      - {_string(command.name)}" for command in export.commands),
+    ]

@@ -1,0 +1,46 @@
+"""A stack as it is stored: one rig, and a preset for each model."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fit.hardware.rig import Rig
+from fit.llamacpp.sampling import Sampling
+from fit.stack import Stack
+from gguf_tools.model import Model
+from runtime.presets.folder import is_name
+from runtime.presets.preset import Preset, preset_of
+
+STACK_FORMAT = 1
+MOST_MODELS = 16
+_FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_LONGEST_STEM = 56  # which leaves a name room for a number
+
+
+@dataclass(frozen=True)
+class StoredStack:
+    name: str
+    rig: Rig
+    members: tuple[Preset, ...]  # each is named as clients call it
+    path: Path | None = None
+
+
+def stored_stack(name: str, stack: Stack, sampling: Mapping[str, Sampling]) -> StoredStack:
+    presets = [preset_of(member.name, member.plan, sampling.get(member.name)) for member in stack.members]
+    return StoredStack(name, stack.rig, tuple(replace(preset, rig=stack.rig) for preset in presets))
+
+
+def model_stem(model: Model) -> str:
+    """Return its file's name without the ending, or an example's own."""
+    if model.source.lower().startswith(("example:", "ollama:")):
+        return model.source.partition(":")[2]
+    return _FILE_ENDING.sub("", Path(model.path).name)
+
+
+def free_name(wanted: str, taken: Collection[str]) -> str:
+    """Return a name like `wanted` that is safe in every format, and that no other model has."""
+    stem = wanted if is_name(wanted) else re.sub(r"[^\w.+-]+", "-", wanted)[:_LONGEST_STEM].strip(".+-")
+    stem = stem if is_name(stem) else "model"
+    numbered = (f"{stem[:_LONGEST_STEM]}-{number}" for number in range(2, len(taken) + 3))
+    return next(name for name in (stem, *numbered) if name not in taken)
