@@ -49,7 +49,8 @@ class Room:
     def with_vram(self, size: int) -> "Room":
         """Return the room with only this much of its VRAM, on the slowest cards."""
         left = dict(self.left)
-        for gpu in sorted(self.rig.gpus[::-1], key=lambda gpu: gpu.card.bandwidth_gbs):
+        fastest_first = sorted(self.rig.gpus, key=lambda gpu: -gpu.card.bandwidth_gbs)
+        for gpu in fastest_first[::-1]:
             left[gpu.name] = min(size, left[gpu.name])
             size -= max(0, left[gpu.name])
         return replace(self, left=left)

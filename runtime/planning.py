@@ -61,7 +61,7 @@ def with_cores(rig: Rig, threads: int | None) -> Rig:
 
 def plan_job(job: Job, *, remedies: bool = True, advice: bool = False) -> Plan:
     """Return the best plan for the job, counted by the engine that will run it where that can be asked."""
-    return _counted(job, lambda job, counter: make_plan(job, counter, remedies=remedies, advice=advice))
+    return counted(job, lambda job, counter: make_plan(job, counter, remedies=remedies, advice=advice))
 
 
 def upgrades_for(job: Job, cards: Sequence[Description]) -> Upgrades:
@@ -72,10 +72,10 @@ def upgrades_for(job: Job, cards: Sequence[Description]) -> Upgrades:
 
 def assess_launch(job: Job, launch: Launch, depth: int | None = None) -> Plan:
     """Return what a given launch costs, counted in the same way."""
-    return _counted(job, lambda job, counter: assess(job, launch, counter, depth))
+    return counted(job, lambda job, counter: assess(job, launch, counter, depth))
 
 
-def _counted(job: Job, make: Callable[[Job, MemoryCounter], Plan]) -> Plan:
+def counted(job: Job, make: Callable[[Job, MemoryCounter], Plan]) -> Plan:
     with counter_for(job) as counter:
         plan = make(_for_counter(job, counter), counter)
     if counter.name == "llama-server" and counter.problem and not plan.verified:

@@ -12,7 +12,7 @@ from fit.planner import plan_and_feedback
 from fit.stack import Stack
 from fit.stack_planner import make_stack
 from fit.stack_sharing import Placed
-from runtime.planning import _counted
+from runtime.planning import counted
 
 
 def plan_stack(rig: Rig, jobs: dict[str, Job]) -> Stack:
@@ -30,7 +30,7 @@ def _placed(job: Job) -> Placed:
         found.append(Placed(plan, counts, feedback))
         return plan
 
-    plan = _counted(job, make)
+    plan = counted(job, make)
     return replace(found[-1], plan=plan)
 
 

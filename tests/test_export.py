@@ -85,7 +85,7 @@ def test_systemd_reads_the_plans_words_from_the_unit(awkward, tmp_path):
     (line,) = re.findall("Command Line: (.*)", result.stdout)
     # It prints the words quoted for a shell. `$$` becomes `$` only when the service starts.
     printed = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {line}"], text=True)
-    tail = ["--temp", "0.25", "--host", "127.0.0.1", "--port", "8123"]
+    tail = ["--temp", "0.25", "--alias", "odd", "--host", "127.0.0.1", "--port", "8123"]
     words = ["/usr/bin/env", "llama-server", *plan.argv, *tail]
     assert printed.splitlines() == [word.replace("$", "$$") for word in words]
     assert "Environment: ODD=1 %h" in result.stdout

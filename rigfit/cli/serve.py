@@ -8,6 +8,9 @@ import typer
 from rigfit.cli.launching import LaunchOptions, SourceArgument, exit_on_signals, ready_to_launch
 from rigfit.cli.options import RequestOptions, RigOptions, grouped
 from rigfit.views.serve import show_finding, show_findings, show_log_line, show_ready, show_retry, show_start
+from runtime.presets.folder import names_preset
+from runtime.presets.stack import StoredStack
+from runtime.presets.store import open_stored
 from runtime.python_engine.load import Save
 from runtime.serve.endpoint import DEFAULT_HOST, choose_endpoint
 from runtime.serve.engines import Service, require_python_server, service_findings
@@ -45,13 +48,19 @@ def serve(
         _option("--keep-conversations", None, "Save conversations to disk at a stop, and restore them at a start."),
     ] = False,
 ) -> None:
-    """Serve a model or preset over an OpenAI-compatible API, placed as planned."""
+    """Serve a model, a preset or a stack over an OpenAI-compatible API, placed as planned."""
     from runtime.serve.conversations.keeping import keeping, store_for
     from runtime.serve.server import serving
 
     endpoint = choose_endpoint(host, port, key_file=api_key_file, no_auth=no_auth, origins=tuple(allow_origin or ()))
     typed = tuple(flags or ())
     show_findings(check_typed_flags(typed))
+    if names_preset(source) and isinstance(stored := open_stored(source), StoredStack):
+        from rigfit.cli.serve_stack import serve_stack, stack_to_serve
+
+        planned = stack_to_serve(stored, rig, request, launch)
+        serve_stack(stored, planned, endpoint, typed, keep_conversations=keep_conversations)
+        return
     wanted = launch.wanted(source, rig, request)
     launchable = ready_to_launch(wanted)
     if launchable.program is None:

@@ -7,10 +7,12 @@ from fit.codes import Code
 from fit.findings import Finding, Severity, warning
 from fit.hardware.rig import HOST
 from fit.plan import Plan
+from fit.stack import Stack
 from fit.units import show_size
 from gguf_tools.errors import EngineError
 from rigfit.views.console import console, plain
 from rigfit.views.findings import findings_list
+from runtime.serve.endpoint import Endpoint
 from runtime.serve.engines import Service
 
 
@@ -49,10 +51,17 @@ def show_retry(error: EngineError, plan: Plan) -> None:
 
 
 def show_ready(plan: Plan, service: Service) -> None:
-    endpoint = service.endpoint
-    access = "with an API key" if endpoint.key else "with no API key"
     held = f"Full-length conversations that RAM can keep: {plan.conversations_in_ram}"
     if plan.launch.settings.embeddings:
         held = "It answers /v1/rerank" if plan.launch.settings.reranking else "It answers /v1/embeddings"
-    show_log_line(f"Listening on {endpoint.host} {access}. {held}. Ctrl-C stops the server.")
+    _show_listening(service.endpoint, held)
+
+
+def show_stack_ready(stack: Stack, endpoint: Endpoint) -> None:
+    _show_listening(endpoint, f"A request's model is one of: {', '.join(member.name for member in stack.members)}")
+
+
+def _show_listening(endpoint: Endpoint, offer: str) -> None:
+    access = "with an API key" if endpoint.key else "with no API key"
+    show_log_line(f"Listening on {endpoint.host} {access}. {offer}. Ctrl-C stops the server.")
     print(f"Ready: {endpoint.url}/v1", flush=True)

@@ -14,9 +14,9 @@ from rigfit.views.console import console, plain, print_trimmed
 from rigfit.views.findings import findings_list
 
 
-def show_stack(stack: Stack) -> None:
+def show_stack(stack: Stack, *, stderr: bool = False) -> None:
     """Print the verdict, each model's speed and memory, the totals, and the findings about the whole."""
-    out = console()
+    out = console(stderr=stderr)
     out.print(_verdict(stack))
     for section in stack_tables(stack):
         out.print()

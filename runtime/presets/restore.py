@@ -42,7 +42,7 @@ def plan_from_preset(
     request = request or preset.request
     keeps_memory = replace(request, threads=preset.request.threads, verify=preset.request.verify) == preset.request
     if rig is None:
-        _require_consent(preset)
+        require_consent(preset)
     here = rig or drift.this_machine(preset.rig, preset.launch.placement, llama_server, python=engine.python)
     card_changes = [] if rig else drift.card_changes(preset, here)
     if request.devices and request.devices == preset.request.devices:
@@ -85,7 +85,7 @@ def handed_over(preset: Preset) -> Plan:
     return replace(plan, verified=preset.outcome.verified, counted_by=preset.outcome.counted_by)
 
 
-def _require_consent(preset: Preset) -> None:
+def require_consent(preset: Preset) -> None:
     """A file from someone else must not send the model and every prompt to a machine of their choosing."""
     workers = endpoints(preset.rig, preset.launch.placement.devices)
     if workers and preset.path and preset.path.parent != preset_folder():

@@ -11,9 +11,9 @@ from fit.memory.breakdown import DeviceMemory
 from fit.plan import Plan
 from fit.stack import Member, Stack
 from gguf_tools.errors import DoesNotFitError
-from runtime.presets.drift import with_cores_here
+from runtime.presets.drift import this_machine, with_cores_here, within
 from runtime.presets.preset import Preset
-from runtime.presets.restore import plan_from_preset, saved_plan
+from runtime.presets.restore import plan_from_preset, require_consent, saved_plan
 from runtime.presets.stack import StoredStack
 
 
@@ -35,6 +35,16 @@ def held_stack(stored: StoredStack, engine: Engine, program: Path) -> Stack:
             "Pass --replan to plan it afresh for this machine as it is now."
         )
     return stack
+
+
+def rig_here(stored: StoredStack, program: Path) -> Rig:
+    """Return this machine as it is now, within the stack's rig if that was described."""
+    for preset in stored.members:
+        require_consent(preset)
+    placements = [preset.launch.placement for preset in stored.members]
+    used = tuple(dict.fromkeys(name for placement in placements for name in placement.devices))
+    now = this_machine(stored.rig, replace(placements[0], devices=used), str(program))
+    return now if stored.rig.detected else within(stored.rig, now)
 
 
 def _stack(stored: StoredStack, rig: Rig, plans: Sequence[Plan]) -> Stack:

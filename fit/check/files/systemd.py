@@ -61,7 +61,7 @@ def read_unit(source: str, parent: Process, reading: Reading) -> Started:
         words = _expanded(["podman", "run", *_podman_arguments(sections["Container"])], process, complete, reading)
         return Started((replace(process, words=tuple(words), directory=folder_of(path)),))
     if _last(service, "StandardInput") in ("", "data") and service["StandardInputText"]:
-        lines = (_unescaped(line) for line in service["StandardInputText"])
+        lines = (_ESCAPE.sub(_escaped, line) for line in service["StandardInputText"])
         process = replace(process, inline_files={"/dev/stdin": "\n".join(lines)})
     commands = (_command(line, process, complete, reading) for line in service["ExecStart"])
     return Started(tuple(replace(process, words=tuple(words)) for words in commands))

@@ -43,7 +43,7 @@ def compose_file(export: Export) -> list[str]:
         *_block("ports", [f'- "127.0.0.1:{export.port or _PORT}:{_PORT}"']),
         *_block("volumes", [_mount(folder) for folder in _folders(export)]),
         *_cards(backend),
-        "    restart: unless-stopped",
+        "    restart: on-failure:3  # `unless-stopped` also starts it at boot, but never gives up on a load that fails",
         *(_ini_config(export) if export.is_stack else ()),
     ]
 
