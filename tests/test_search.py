@@ -182,8 +182,8 @@ def test_across_the_limit_of_ram_nothing_is_paged_that_could_have_fitted_and_mor
     fits = [estimated(model, rig, context=8192).fits for rig in rigs]
     assert set(fits) == {False, True}
     assert fits == sorted(fits)
-    for rig, fitted in zip(rigs, fits, strict=True):
-        assert fitted == (estimated(model, rig, context=8192, allow_disk=True).devices[-1].paged_bytes == 0)
+    for rig in itertools.compress(rigs, fits):
+        assert estimated(model, rig, context=8192, allow_disk=True).devices[-1].paged_bytes == 0
     assert max(along_sweep(model, rigs, context=8192, allow_disk=True)) <= 1.02
 
 

@@ -16,7 +16,7 @@ _EXPERT_CACHE = 1.05
 _TENSOR_SPLIT = 1.05
 _DRAFTING = 1.015
 # Both of these slow down long prompts, which a goal's own workload may not have.
-_SMALL_UBATCH = 1.01
+_SMALL_UBATCH = 1.015
 _NOT_PIPELINED = 1.005
 _WORTH_JUDGING = 1.003
 
