@@ -59,9 +59,10 @@ def _quantized_cache(job: Job, plan: Plan, feedback: Feedback) -> Iterator[Advic
 
 
 def _shorter_context(job: Job, plan: Plan, feedback: Feedback) -> Iterator[Advice]:
-    """Yield the longest context that gets the weights out of RAM, or else the shortest that is still of use."""
+    """Yield the longest context that gets the weights out of RAM, or else the shortest that suits the goal."""
     longest = 1 << (plan.context - 1).bit_length() - 1  # the power of two below it
-    contexts = [longest >> halvings for halvings in range(_MOST_HALVINGS) if longest >> halvings >= _SHORTEST_CONTEXT]
+    shortest = max(_SHORTEST_CONTEXT, default_context(job.request.goal) // 4)
+    contexts = [longest >> halvings for halvings in range(_MOST_HALVINGS) if longest >> halvings >= shortest]
     if not contexts:
         return
     enough = (tokens for tokens in contexts if _context_bytes(plan) * (1 - tokens / plan.context) >= _in_ram(plan))

@@ -136,7 +136,7 @@ def _card_reasons(plan: Plan) -> Iterator[Finding]:
         name for name in placement.devices if name not in placement.layer_devices and name in placement.moved.values()
     ]:
         what = "experts" if plan.job.model.expert_count else "feed-forward weights"
-        message = f"Only {what} go to {', '.join(stores)}, so that attention and the cache stay in faster memory."
+        message = f"Only {what} go to {', '.join(stores)}: attention and the KV cache do better on the other cards."
         yield Finding(Code.CARD_AS_STORE, message)
     first = rig.prefill_gpu(placement.devices)
     if first and len(placement.devices) > 1 and HOST in (*placement.layer_devices, *placement.moved.values()):

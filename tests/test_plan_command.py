@@ -69,7 +69,7 @@ def test_a_terminal_without_unicode_gets_ascii_bars(cli):
         env={"PYTHONIOENCODING": "ascii"},
     )
     assert result.returncode == 0
-    assert "###..." in result.stdout
+    assert "##..." in result.stdout
 
 
 def test_an_odd_path_reaches_the_shell_whole_and_the_terminal_as_text(cli, tiny_model, tmp_path):

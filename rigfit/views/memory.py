@@ -15,7 +15,7 @@ from fit.units import show_rate, show_size
 from gguf_tools.model import Role
 from rigfit.views.console import plain
 
-_BAR_WIDTH = 10
+_BAR_WIDTH = 8
 _WAYS = {"cpu": "compute on the CPU", "stream": "stream over the link", "cache": "expert cache"}
 _EXTRAS = {
     "all_reduce": "tensor split's sums",
@@ -32,13 +32,13 @@ _EXTRAS = {
 
 def memory_bars(plan: Plan, *, ascii_only: bool) -> Table:
     """Return a line for each device: how full it is, and what it holds."""
-    grid = Table.grid(padding=(0, 1))
+    grid = Table.grid(padding=(0, 2))
     for justify in ("left", "left", "right"):
         grid.add_column(justify=justify, no_wrap=True)
     for use in plan.devices:
         name = "RAM" if use.name == HOST else f"{use.name} {use.description}"
         holds = ", ".join(_contents(plan, use)) or "prompt processing only"
-        grid.add_row(plain(name), _bar(use, "#." if ascii_only else "█·"), _left(use), f" {holds}")
+        grid.add_row(plain(name), _bar(use, "#." if ascii_only else "█·"), _left(use), holds)
     return grid
 
 
@@ -118,7 +118,9 @@ def _contents(plan: Plan, use: DeviceMemory) -> Iterator[str]:
         yield f"{shares[placement.devices.index(use.name)] / sum(shares):.0%} of each layer"
     else:
         yield from _weights(plan, use)
-    yield from (_EXTRAS.get(name, name) for name in ("draft", "projector", "lora") if use.extra(name))
+    if use.extra("draft") and use.name == (plan.launch.settings.draft_device or placement.layer_devices[-1]):
+        yield _EXTRAS["draft"]
+    yield from (_EXTRAS.get(name, name) for name in ("projector", "lora") if use.extra(name))
     if use.extra("prompt_cache"):
         yield f"{show_size(use.extra('prompt_cache'))} prompt cache"
 
