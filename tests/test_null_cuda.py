@@ -130,6 +130,15 @@ def test_the_scratch_allowance_is_the_real_pool_and_little_more(counter, card, u
     assert 0 <= scratch - load(plan).pools["CUDA0"] <= 80 * MIB
 
 
+@pytest.mark.parametrize("users", [16, 32], ids=["computed in RAM", "uploaded"])
+def test_an_output_matrix_in_ram_gets_scratch_memory_only_if_it_is_uploaded(counter, users):
+    model = example("llama-3-8b")
+    placement = place(model, ["CUDA0"], [HOST] * 33, [Rule("ffn_up", "CUDA0")])
+    plan = assess(Job(model, rig_of(P100)), Launch(placement, Settings(16384, 1, 1, n_parallel=users)), counter)
+    (room,) = require_room_for_the_driver(plan)
+    assert room.kept <= MOST_IDLE_BYTES
+
+
 def test_weights_that_cuda_cannot_multiply_are_counted_with_their_work_on_the_cpu(counter):
     model = build(families.llama(Size(width=2048, feed_forward=8192, heads=16, head_size=128)), "TQ2_0")
     plan = whole_on_one_card(model, RTX_3090, counter, Settings(2048, 1, 1))

@@ -143,7 +143,7 @@ def _real_load(job: Job, settings: Settings, roles: DeviceRoles, fusion: int | N
     rows = _REGROWN_ROWS_WITH_UPLOADS if roles.uploaded_weights else _REGROWN_ROWS
     regrowth = rows * min(row, _WIDEST_REGROWN_ROW)
     if fusion is not None:  # virtual cards have reserved as a real load does, with fused kernels
-        return max(0, fusion) + regrowth  # the user can turn fusion off, so a saving is not taken
+        return max(0, fusion + regrowth)  # never under the count, since the user can turn fusion off
     growth = regrowth
     if len(job.rig.gpus) > 1:
         growth += row

@@ -36,6 +36,7 @@ class DeviceRoles:
     uploads_blocks: bool = False  # it also computes prompts for blocks whose cache is in RAM
     pipelined: bool = False
     kinds: frozenset[int] | None = None  # `feed_forward_kinds` that it multiplies; None: any within `feed_forward`
+    uploads_output: bool = False  # the output matrix is in RAM, so only a large batch of logits comes here
     drafts: bool = False  # it computes some of the NextN blocks, in the MTP context
     part: Part | None = None  # None: it multiplies by whole matrices
 
@@ -74,6 +75,7 @@ def assign_roles(
             uploaded_weights=holdings.uploaded_weights if uploads else 0,
             uploads_blocks=cache_in_ram or (uploads and holdings.first == HOST),
             pipelined=pipelined,
+            uploads_output=uploads and holdings.last == HOST,
             kinds=None if holdings.kinds is None else _union(holdings.kinds, works_for),
         )
     return roles

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from fit.launch import Settings
+from fit.llamacpp.limits import OFFLOAD_MIN_BATCH
 from fit.llamacpp.slices import Cut, cuts_of, slice_shares
 from fit.memory.graph_replay.buffers import REPLAYED
 from fit.memory.kernels import Kernels, Matrix, product_bytes
@@ -81,7 +82,8 @@ def pool_bytes(model: Model, settings: Settings, roles: DeviceRoles, kernels: Ke
     part, tokens = roles.part, settings.ubatch_tokens
     matrices = _matrices(model, len(part.shares) if part else 0)
     for_all: set[_Weights] = set(matrices.embedding if roles.embeds else ())
-    for_outputs = set(matrices.output if roles.outputs else ())
+    output_stays_in_ram = roles.uploads_output and outputs < (settings.op_offload_min_batch or OFFLOAD_MIN_BATCH)
+    for_outputs = set(matrices.output if roles.outputs and not output_stays_in_ram else ())
     # A drafter may read every token's result from the last block.
     drops_tokens = model.architecture in _DROPS_TOKENS and not settings.draft_tokens
     for step in matrices.feed_forward:
