@@ -18,7 +18,12 @@ class Finding:
     severity: Severity = Severity.NOTE
 
     def to_dict(self) -> dict[str, str]:
-        """Return it as `--json` prints it."""
+        """Return it as `--json` prints it.
+
+        - `code`: one of the finding codes. Match on this, since wording may change.
+        - `message`, `remedy`: what was found, and what to do about it.
+        - `severity`: "note", "warning" or "error".
+        """
         return {"code": str(self.code), "message": self.message, "remedy": self.remedy, "severity": str(self.severity)}
 
 

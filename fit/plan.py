@@ -62,6 +62,17 @@ class FullContext:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """A launch with its memory, speed and findings.
+
+    - `fits`, `verified`, `counted_by`, `argv`, `env`, `unset`, `prefix`, `conversations_in_ram`: as in the JSON.
+    - `devices`: the GPUs in launch order, then the host. Each has `name`, `description` and the `*_bytes` figures of a
+      device in the JSON.
+    - `speed`: its attributes are the keys of a speed in the JSON.
+    - `advice`: each has `options`, `cost` and `speed`.
+    - `findings`: each is a `Finding`, with `code`, `message`, `remedy` and `severity`.
+    - `to_dict()`: what `rigfit plan --json` prints.
+    """
+
     job: Job
     launch: Launch
     devices: tuple[DeviceMemory, ...]  # the GPUs in use, in launch order, then the host
@@ -129,7 +140,29 @@ class Plan:
         return list(self.launch.settings.numa.prefix)
 
     def to_dict(self) -> dict[str, object]:
-        """Return what `rigfit plan --json` prints."""
+        """Return what `rigfit plan --json` prints.
+
+        - `format`: 1.
+        - `fits`: every device has room.
+        - `verified`: the build that will run the plan counted exactly this launch.
+        - `counted_by`: "llama-server", "llama-cpp-python", or null for an estimate.
+        - `model`: its `name`, `architecture` and `bytes`.
+        - `context`, `parallel`: the longest that one conversation can be, and how many run at once.
+        - `argv`: llama-server's arguments, without the program, in the flags of the build that the plan is for.
+        - `env`, `unset`: the variables to set, and those that the launch must not inherit.
+        - `prefix`: a numactl command to put in front, or an empty list.
+        - `workers`: the command for each RPC worker.
+        - `devices`: the GPUs in use, in launch order, and then the RAM under the name "Host".
+        - `rules`: each -ot rule's `pattern` and `device`, and the `tensors` and `bytes` that it really moves.
+        - `speed`: the modelled speed.
+        - `full_context`: `decode_tps` at the `depth` of a full context, and the `prefill_seconds` of a prompt that
+          long. It is null for a short context.
+        - `advice`: faster requests, each with the `options` to add, their `cost` and the `speed` that they give.
+        - `expert_ways`: the ways to run experts in RAM. Each has a `name` ("cpu", "stream" or "cache"), `chosen`,
+          `fits`, `cache_bytes`, and the keys of a speed.
+        - `conversations_in_ram`: how many full-length conversations the prompt cache holds.
+        - `findings`: reasons, warnings and remedies.
+        """
         placement, settings = self.launch.placement, self.launch.settings
         full_context = self.full_context
         block_devices = placement.layer_devices[:-1]

@@ -1,4 +1,8 @@
-"""The `example:` models: headers generated from the shapes in each model's published config.json."""
+"""The `example:` models: headers generated from the shapes in each model's published config.json.
+
+qwen3.8-27b, qwen3.6-35b, qwen3.8-flash-next, deepseek-v4-flash and gemma-4-31b are each within 3% of the size of one
+published file, as reported at second hand.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +13,7 @@ from gguf_tools.builder import MIXES, build_files
 from gguf_tools.errors import InputError
 from gguf_tools.families import Blueprint, Size
 
-_QUANTS = (*MIXES, "Q6_K", "Q8_0", "F16", "BF16")
+QUANTS = (*MIXES, "Q6_K", "Q8_0", "F16", "BF16")
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,6 @@ def _parse(source: str) -> tuple[Example, str]:
     name, _, quant = source.partition(":")[2].partition(":")
     if name.lower() not in EXAMPLES:
         raise InputError(f"There is no example called {name!r}. The examples are: {', '.join(EXAMPLES)}.")
-    if quant and quant.upper() not in _QUANTS:
-        raise InputError(f"The examples have no quant called {quant!r}. They come in: {', '.join(_QUANTS)}.")
+    if quant and quant.upper() not in QUANTS:
+        raise InputError(f"The examples have no quant called {quant!r}. They come in: {', '.join(QUANTS)}.")
     return EXAMPLES[name.lower()], quant.upper()

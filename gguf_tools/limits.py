@@ -18,7 +18,7 @@ ALIGNMENT = 2**20
 SHARDS = 4096
 
 # By the end of the key: what the planner loops over, or multiplies.
-_HYPER_PARAMETERS = (
+HYPER_PARAMETERS = (
     (("block_count", "_layers", "_interval", "_pattern"), 4096),
     (("head_count", "head_count_kv", "expert_count", "used_count", "shared_count", "group_count"), 65_536),
     (("context_length", "sliding_window"), 2**32 - 1),
@@ -46,4 +46,4 @@ def check_hyper_parameters(name: str, metadata: Mapping[str, object]) -> None:
 
 
 def _limit_of(key: str) -> int | None:
-    return next((limit for endings, limit in _HYPER_PARAMETERS if key.endswith(endings)), None)
+    return next((limit for endings, limit in HYPER_PARAMETERS if key.endswith(endings)), None)

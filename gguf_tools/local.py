@@ -1,4 +1,9 @@
-"""Models on disk: a file, any shard, or a download that is still in progress."""
+"""Models on disk: a file, any shard, or a download that is still in progress.
+
+A download is in progress if every header is whole, and a shard was written in the last hour or has a downloader's mark.
+The marks are aria2's control file and the endings .part, .partial, .incomplete, .crdownload, .download and
+.downloadInProgress. Such a model can be planned, with a warning, but not run. Otherwise, missing data is an error.
+"""
 
 import os
 import re

@@ -40,6 +40,26 @@ def quant_name(model: Model) -> str:
 
 
 def summarize(files: Files) -> dict[str, Any]:
+    """Return what the headers say.
+
+    - `kind`: "model", "drafter", "projector", "adapter", "vocabulary", "imatrix", "control-vector" or "other".
+    - `spec_type`: the --spec-type that runs a drafter, or null.
+    - `origin`, `path`: "local", "remote" or "example", and what -m takes.
+    - `shards`: each file's `location`, `bytes` and `missing_bytes`.
+    - `name`, `architecture`, `gguf_version`, `big_endian`, `block_count`, `context_length`, `embedding_length`,
+      `vocab_size`, `tied_output`: from the header.
+    - `quant`, `bytes`, `bits_per_weight`: of all tensors together.
+    - `parameters`, `active_parameters`: active ones include the embeddings, and leave out unchosen experts and NextN
+      layers.
+    - `experts`: `total`, `used` and `shared`, or null.
+    - `mla`: `kv_lora_rank` and `q_lora_rank`, or null.
+    - `layers`: each one's `heads`, `kv_heads`, `key_length`, `value_length`, `mla`, `sliding_window`, `recurrent`,
+      `state_bytes`, `owns_cache` and `nextn`.
+    - `types`, `roles`: the `tensors`, `bytes` and `parameters` of each tensor type and each role.
+    - `tensors`: each one's `name`, `shape`, `type`, `bytes`, `role` and `layer`.
+    - `metadata`: the header's keys, without the tokenizer's arrays, arrays of more than 4,096 items, and strings of
+      more than 1 MiB.
+    """
     model = files.model
     drafter = drafter_kind(model)
     return {

@@ -1,6 +1,11 @@
 """Fit very large GGUF models to the GPUs and RAM you own, and run them with llama.cpp.
 
-The names in `__all__` are the public API (docs/python.md). Everything else is internal.
+A program that uses only the names in `rigfit.__all__`, as docs/python.md lists them, keeps working in every later
+release. So do the commands' flags and JSON keys, and stored presets, rigs and calibrations. A later release may add to
+them, choose a better plan or correct a wrong figure.
+
+Everything else is internal: the packages `fit`, `runtime` and `gguf_tools`, rigfit's submodules, the constructors of
+`Plan` and `Finding`, and attributes that are not listed.
 """
 
 # ruff: noqa: E402 (the check must come before the imports that it guards)

@@ -58,7 +58,11 @@ def plan(
 ) -> Plan:
     """Fit a model to a rig, by default this machine. The keywords are the options of `rigfit plan`.
 
-    A plan that does not fit is returned all the same, with `fits` false. Bad input raises InputError.
+    It returns a `Plan`, also when nothing fits, and prints nothing. `model` is a path, or text as the commands take it.
+    A size is a number of bytes, or text such as "24GB". `gpus`, `rpc`, `device` and `loras` take one value or a list.
+
+    The plan is for llama-cpp-python, which cannot draft, so `mtp` is off unless you ask. `logits_all` makes room for
+    every token's logits, which `logprobs` needs, and turns the prompt cache off.
     """
     request = request_with(Request(), locals())  # the keywords are those of REQUEST_OPTIONS
     machine = resolve_rig(
@@ -82,9 +86,27 @@ def load(
     save: Literal["lazy", "eager"] = "lazy",
     **llama_kwargs: Any,
 ) -> "Llama":
-    """Return a `llama_cpp.Llama` placed as a plan, or a preset given by name or file, says.
+    """Return a `llama_cpp.Llama` that is placed as a plan or a preset says.
 
-    Other keywords go to `Llama`; those that would change its memory are refused.
+    It returns a `llama_cpp.Llama`, and needs the `engine` extra. `plan` is a `Plan`, or a preset's name or file. A
+    remote model is downloaded first. Adapters are applied, RPC workers are attached, and the plan's variables and NUMA
+    policy are set on the process. A plan that drafts is loaded without drafting, and one with a projector is refused.
+
+    - `on_progress`: called with the share of the weights that is loaded, from 0 to 1. An exception in it cancels the
+      load.
+    - `on_log`: called with each piece of llama.cpp's log. `verbose=True` sends the log to stderr.
+    - `save`: "lazy" saves a conversation to RAM when another displaces it, which suits long runs of turns. "eager"
+      saves after every turn, which suits constant switching.
+
+    Before any weight is read, it checks that the plan fits, that each card is there and has what the plan needs (less
+    half of its allowance), that RAM has room, and that each RPC worker answers.
+
+    The `Llama` answers one request at a time, whatever `parallel` is. It cannot be copied or pickled, but `save_state`
+    and `load_state` work. An embedding model has `embed` and `create_embedding`, and a reranker has `rank(query,
+    documents)`. `counters` has the prompt cache's `prompt_tokens`, `reused_tokens`, `saves`, `restores`, `bytes_copied`
+    and `peak_bytes`. After a CUDA error or the loss of an RPC worker, llama.cpp aborts the process.
+
+    A keyword that would change its memory is refused, and so is one that `Llama` does not have.
     """
     from runtime.python_engine.load import load_llama
 

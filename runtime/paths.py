@@ -1,4 +1,12 @@
-"""Where rigfit keeps things. `RIGFIT_HOME` moves all of it."""
+"""Where rigfit keeps things. `RIGFIT_HOME` moves all of it.
+
+On Linux, the data folder is ~/.local/share/rigfit and the cache folder is ~/.cache/rigfit. RIGFIT_HOME takes the place
+of the first, and its cache/ that of the second.
+
+- In the data folder: presets/, calibrations/ and text-rates/.
+- In the cache folder: remote/ has headers and is safe to delete, downloads/ has models that are not from the hub, and
+  conversations/ has what --keep-conversations saved.
+"""
 
 import os
 from pathlib import Path

@@ -9,11 +9,28 @@ from fit.stack_json import stack_json
 
 
 def command_json(checked: Checked, offer: Offer | None, shell: Shell) -> dict[str, object]:
+    """Return a checked command, and the one that is offered in its place.
+
+    For one model it is a plan whose `argv` is your command written out in full, with two more keys.
+
+    - `starts`: false if llama-server would exit on the command as it is written.
+    - `better`: the offered command's plan, or null if no placement fits your settings. It adds the next keys.
+    - `program`, `command`: your program, and the whole command as text for --shell.
+    - `changes`: each with `from` and `to`.
+    - `is_better`: yours does not fit, or this one is modelled to be at least 3% faster for the goal.
+    - `decode_gain`, `prefill_gain`, `goal_gain`: its modelled speed over yours.
+    """
     return _plan_json(checked) | {"better": offer and _offer_json(offer, shell)}
 
 
 def several_json(verdict: Verdict) -> dict[str, object]:
-    """Return every model's plan, and the totals of the set with the least room."""
+    """Return every model's plan, and the totals of the set with the least room.
+
+    For several models it has `format`, `fits`, `verified`, `starts` and `findings`, and:
+
+    - `models`: each one's plan, with its `name`.
+    - `loaded_together`: the names of the set with the least room. `devices` has that set's totals.
+    """
     # A script with several commands has always had the keys of its first one's plan.
     is_script = any(finding.code == Code.SEVERAL_COMMANDS for finding in verdict.stack.notes)
     first = verdict.checks[0].plan.to_dict() | {"better": None} if is_script else {}

@@ -1,4 +1,24 @@
-"""A llama-server command, read without a model or a rig."""
+"""A llama-server command, read without a model or a rig.
+
+It is read as llama-server reads it: llama.cpp's config.ini first, unless the rig is described, then `LLAMA_ARG_*`
+variables, then the flags.
+
+- `-ngl`, `-ts`: the last N of the blocks and the output are offloaded, and dealt out by `-ts` or by free memory.
+- `-sm tensor`: each tensor is split by `-ts`, or else equally.
+- `--device`, `-sm none`, `-mg`, `--rpc`: these choose the devices and their order. RPC devices come first by default.
+- `-ot`, `--cpu-moe`, `--n-cpu-moe`, `--n-cpu-ffn`: rules add up. Each is searched for anywhere in a tensor's name, and
+  the first match wins.
+- `-c`, `-np`, `--kv-unified`: without `-c`, the context is the model's longest. Without `-np`, four slots share one
+  cache.
+- `--cache-ram`, `--ctx-checkpoints`: they are counted in RAM at their limits, by default 8 GiB, and 32 for each slot.
+- `--mmproj`, `-md`, `--spec-type`, `--lora`, `--override-kv`: they are counted, and the speed includes what a drafter
+  gains. N-gram drafts are left out of the speed.
+- ik_llama.cpp's flags: one message names the fork. Weights and cache are counted as mainline would place them.
+
+What llama-server would refuse is refused: `-sm row`, flags that abort tensor split, cache types that the model or CUDA
+cannot use, a device that is not in sight, a pattern that std::regex rejects or hangs on, curly quotes and no-break
+spaces.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

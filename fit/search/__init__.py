@@ -1,1 +1,1 @@
-"""The search for the fastest placement. docs/planning.md explains it."""
+"""The search for the fastest placement. docs/how-it-works.md explains it."""

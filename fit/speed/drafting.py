@@ -1,4 +1,8 @@
-"""One step of decoding: the tokens that it drafts, verifies and keeps."""
+"""One step of decoding: the tokens that it drafts, verifies and keeps.
+
+Verifying is cheap for a dense model on a recent card. It is dear with experts in RAM, since each token picks its own,
+and on Metal. A plan's speed is for mixed prompts, and its range goes from prose to code.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -5,7 +5,7 @@ import importlib
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -55,6 +55,16 @@ def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
     return app
 
 
+def _without_switch_types(command: Any) -> Any:
+    """Return the command with nothing after its switches in the help. Typer writes `<bool>`, as if they took one."""
+    for parameter in command.get_params(typer.Context(command)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _without_switch_types(subcommand)
+    return command
+
+
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -63,7 +73,7 @@ def main() -> None:
     # Importing only the command in use keeps a plan's start-up short.
     named = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
     try:
-        build_app(named or COMMANDS)(prog_name="rigfit")
+        _without_switch_types(typer.main.get_command(build_app(named or COMMANDS)))(prog_name="rigfit")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python reports it again at exit
         sys.exit(1)

@@ -1,4 +1,13 @@
-"""`rigfit compare`."""
+"""`rigfit compare`, and the keys of its JSON.
+
+- `recommended`, `reason`: the source of the model to take, or null if none fits, and why.
+- `fast_enough`, `min_speed`: whether it reaches the least speed, and what that is.
+- `faster`: the largest model that decodes over 1.5 times as fast, or null.
+- `models`: the smallest first. Each has `source`, `name`, `quant`, `bytes`, `shards`, `bits_per_weight`, `fits`,
+  `verified`, `shortfall_bytes`, `context`, `speed`, `recommended` and `findings`.
+- `max_context`, `max_context_speed`: a model's longest context that fits, and its speed when planned for that.
+- `findings`: the models that were left out, and why.
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,8 @@
-"""`rigfit download`."""
+"""`rigfit download`, and the keys of its JSON.
+
+- `source`, `path`, `bytes`: the model as you named it, what -m takes, and the size of its files.
+- `downloaded`: false if it was here already.
+"""
 
 import typer
 

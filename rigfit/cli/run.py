@@ -1,4 +1,8 @@
-"""`rigfit run`."""
+"""`rigfit run`.
+
+With one prompt, Ctrl-C gives exit status 130. While a prompt is being read, Ctrl-C takes effect at the end of the
+current ubatch, or of the batch when layers are pipelined over several cards.
+"""
 
 import contextlib
 import json

@@ -1,4 +1,11 @@
-"""`rigfit upgrades`."""
+"""`rigfit upgrades`, and the keys of its JSON.
+
+- `model`, `fits`, `shortfall_bytes`, `context`, `speed`, `findings`: as in a plan, on the rig as it is. `speed` is null
+  if the model does not fit.
+- `upgrades`: the best first. Each has its own `fits`, `shortfall_bytes`, `context` and `speed`, and the next keys.
+- `kind`, `change`: "ram", "ram-bandwidth", "cores" or "gpu", and the change in words.
+- `gain`: its speed over today's, or null unless both fit.
+"""
 
 from typing import Annotated
 

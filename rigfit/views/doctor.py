@@ -16,6 +16,11 @@ from runtime.engine.bindings import Bindings
 
 
 def doctor_json(bindings: Bindings | None, server: Path | None, findings: Sequence[Finding]) -> dict[str, object]:
+    """Return what `rigfit doctor --json` prints.
+
+    - `engine`: the version of llama-cpp-python, or null.
+    - `llama_server`: the path of llama-server, or null.
+    """
     return {
         "format": 1,
         "engine": bindings and bindings.version,

@@ -50,6 +50,18 @@ def _node_json(node: NumaNode) -> dict[str, object]:
 
 
 def rig_json(rig: Rig) -> dict[str, object]:
+    """Return what `rigfit rig --json` prints.
+
+    - `detected`: false for a rig that was described.
+    - `gpus`, `left_out`: the cards that plans use, and those that only --device would use.
+    - For a card: `name`, `description`, `backend`, `free_bytes`, `total_bytes`, `bandwidth_gbs`, `link_gbs`,
+      `pcie_generation`, `pcie_width`, `compute_capability`, `unified`, `nvlink`, `peer_access`, `uuid`, `pci_address`,
+      `numa_node`, `display` and `ecc`.
+    - `rpc`: a remote card's `endpoint`, `index` and `latency_s`, or null.
+    - `host`: its `name`, `free_bytes`, `bandwidth_gbs`, `cores` and `numa_nodes`, each of which has `id`, `cores`,
+      `ram_bytes` and `socket`.
+    - `env`: the variables that keep the cards in this order.
+    """
     host = rig.host
     return {
         "format": 1,

@@ -1,4 +1,9 @@
-"""A plan's nearest alternatives, one setting at a time."""
+"""A plan's nearest alternatives, one setting at a time.
+
+They are: the other split mode; drafts of none and 1 to 4 tokens, and longer while that gains; all cores, three
+quarters, half, and all but one; twice and half the ubatch, with the weights placed again; no expert cache, and 80% and
+40% of the VRAM that experts can use; RAM interleaved, bound to the first GPU's node, and without a policy.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -35,6 +35,23 @@ class Report:
     replays: tuple[ReplayResult, ...] = ()
 
     def to_dict(self) -> dict[str, object]:
+        """Return what `rigfit bench --json` prints.
+
+        - `model`, `engine`, `argv`, `context`: what was run.
+        - `depth`, `prompt_tokens`: the work that was timed.
+        - `measured`, `predicted`: each has `decode_tps`, `prefill_tps`, `acceptance` and `hit_rate`.
+        - `calibration`: the stored `cpu_decode`, `cpu_prefill`, `gpu_decode` and `gpu_prefill`, or null.
+        - `trials`: from --tune. Each has its `change`, `argv`, `measured`, number of `measurements`, any `problem`, and
+          whether it is the `winner`.
+        - `saved_to`: the preset's file that was written, or null.
+        - `conversations`: one row for each replay, with the number of `conversations`, the `save` policy, `turns`,
+          `prompt_tokens`, and the next keys.
+        - `hit_rate`, `possible_hit_rate`: the share of prompt tokens that was not computed again, and the share that
+          had been computed before.
+        - `first_token_s`: the mean wait for a reply to start.
+        - `bytes_copied`, `peak_bytes`, `budget_bytes`: what moved to and from the prompt cache, the most that it held,
+          and its size.
+        """
         return {
             "format": 1,
             "model": self.plan.job.model.source,

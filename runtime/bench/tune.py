@@ -1,4 +1,9 @@
-"""Measuring a plan's alternatives until the budget is spent, and keeping the fastest."""
+"""Measuring a plan's alternatives until the budget is spent, and keeping the fastest.
+
+One setting changes at a time, and a change is kept if a turn of the goal gets at least 3% faster. When no new neighbour
+is left, the plan and its three nearest rivals are measured again, and their medians decide. Each candidate is counted
+before it is loaded. Every trial does the same work, which is sized to the budget, and only the first is sure to finish.
+"""
 
 import statistics
 import time

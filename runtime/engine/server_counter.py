@@ -2,6 +2,9 @@
 
 The server would go on to a real load. So it is given a model without weights where one can be made, that file is
 spoilt as soon as the dry run has read it, and the server is killed when it has printed its count.
+
+It listens on a loopback port with a random key. Its table is in whole MiB, which are rounded up. Under tensor split it
+counts one card that holds everything, which is then divided as the engine would divide it.
 """
 
 import contextlib
@@ -32,7 +35,7 @@ from runtime.engine.llama_server import without_settings
 from runtime.engine.process import Program, ProgramError
 
 TIMEOUT_S = 20.0  # the dry run itself takes under a second
-_TIMEOUT_PER_CARD_S = 5.0  # for starting CUDA without persistence mode
+TIMEOUT_PER_CARD_S = 5.0  # for starting CUDA without persistence mode
 # A config.ini of llama.cpp's could name another address, or a model to download.
 _PROBE_FLAGS = ("--fit", "on", "--verbose", "--offline", "--host", "127.0.0.1", "--port", "0")
 _PLAIN_CACHES = ("f32", "f16", "bf16")
@@ -137,7 +140,7 @@ class ServerCounter:
         log = FitLog(_row_names(job), tables_wanted=2 if drafts else 1)
         reads_of_model = 2 if drafts and job.draft is None else 1
         command = [*job.engine.command, *server_argv(given, launch), *_PROBE_FLAGS]
-        timeout_s = self._timeout_s + _TIMEOUT_PER_CARD_S * max(0, len(job.rig.gpus) - 1)
+        timeout_s = self._timeout_s + TIMEOUT_PER_CARD_S * max(0, len(job.rig.gpus) - 1)
         with contextlib.ExitStack() as spoiling, Program(command, _environment(job, launch), timeout_s) as server:
             can_spoil = given.model is not job.model
             for line in server.lines():

@@ -1,4 +1,8 @@
-"""Finding a remote model's files in the stores on this machine, so that they are not fetched again."""
+"""Finding a remote model's files in the stores on this machine, so that they are not fetched again.
+
+A copy from an earlier commit counts too. Where a store names files by their checksum, that must match the hub's.
+Elsewhere the name, the length and the header must.
+"""
 
 import os
 import re

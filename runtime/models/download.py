@@ -1,4 +1,9 @@
-"""Making sure that a model's weights are on disk."""
+"""Making sure that a model's weights are on disk.
+
+Hub files go into the standard Hugging Face cache, at the commit that was planned. A download is checked by its length,
+by its tensor table, and by SHA-256 where the hub gives one. A file with the wrong checksum is deleted, and a cached
+file that was cut short is completed. The token goes to the hub alone, never to the storage that it redirects to.
+"""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""A remote model from its headers alone."""
+"""A remote model from its headers alone.
+
+Headers come by range requests, eight shards at a time. If a server ignores Range, rigfit hangs up once it has the
+header. Cached headers are checked against the file's ETag, and are used as they are when the server cannot be reached.
+"""
 
 import io
 import re

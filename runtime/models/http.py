@@ -18,10 +18,10 @@ from huggingface_hub import constants, get_token
 
 from gguf_tools.errors import InputError
 
-_ATTEMPTS = 5
+ATTEMPTS = 5
 _REDIRECTS = 10
 _FIRST_PAUSE_S = 0.2
-_LONGEST_PAUSE_S = 60
+LONGEST_PAUSE_S = 60
 _TIMEOUT = httpx.Timeout(30, connect=10)
 _RETRIED = (408, 429, 500, 502, 503, 504)
 _FIRST_WINDOW, _LARGEST_WINDOW = 2**17, 2**22
@@ -102,7 +102,7 @@ def chunks(url: str, start: int = 0, end: int | None = None) -> Generator[bytes,
         except httpx.RequestError:
             pass  # the next round asks for the rest
         failures = 0 if position > before else failures + 1
-        if failures == _ATTEMPTS:
+        if failures == ATTEMPTS:
             raise UnreachableError(f"The connection to {shown(url)} keeps dropping. Run the command again to go on.")
         if failures:
             time.sleep(_FIRST_PAUSE_S * failures)
@@ -133,13 +133,13 @@ def _answer(method: str, url: str, headers: Mapping[str, str]) -> httpx.Response
             # The error's text is left out: it may quote the token.
             raise InputError(f"{shown(url)} cannot be requested. Check the address, and HF_TOKEN if set.") from error
         except httpx.RequestError as error:
-            if attempt == (2 if isinstance(error, httpx.ConnectError | httpx.TimeoutException) else _ATTEMPTS):
+            if attempt == (2 if isinstance(error, httpx.ConnectError | httpx.TimeoutException) else ATTEMPTS):
                 raise UnreachableError(
                     f"Cannot reach {shown(url)}: {error}. Check the network and the address."
                 ) from error
         else:
             pause = max(pause, _asked_pause(response))
-            if response.status_code not in _RETRIED or attempt == _ATTEMPTS or pause > _LONGEST_PAUSE_S:
+            if response.status_code not in _RETRIED or attempt == ATTEMPTS or pause > LONGEST_PAUSE_S:
                 return response
             response.close()
         time.sleep(pause)

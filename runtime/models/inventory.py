@@ -41,6 +41,15 @@ class Inventory:
     findings: tuple[Finding, ...]  # one for each entry that cannot be used
 
     def to_dict(self) -> dict[str, object]:
+        """Return what `rigfit list --json` prints.
+
+        - `models`: each has `source` (what MODEL takes), `name`, `store`, `path`, `architecture`, `bytes`, `shards`,
+          and `quant`, which is null if only the whole header tells.
+        - `findings`: the entries that are damaged or unfinished.
+
+        To be quick, only the eight newest models and files that look too short have their whole header read. So an
+        older file that lacks its end may be listed. Planning it notices that.
+        """
         findings = [finding.to_dict() for finding in self.findings]
         return {"format": 1, "models": [asdict(model) for model in self.models], "findings": findings}
 

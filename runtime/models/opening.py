@@ -1,4 +1,17 @@
-"""From a MODEL argument to a Model: a file, a folder, a URL, hf:owner/repo:quant, ollama:NAME or example:NAME."""
+"""From a MODEL argument to a Model: a file, a folder, a URL, hf:owner/repo:quant, ollama:NAME or example:NAME.
+
+- A file: GGUF v2 or v3. It may be any shard of a split model, a link, or a file without an extension.
+- A folder: the one model in it, or in its subfolders if it has none itself.
+- `hf:owner/repo:Q4_K_M`: a quant in any letter case and any subfolder. Q2_K_XL also finds UD-Q2_K_XL.
+- `hf:owner/repo`: its only model, or else its Q4_K_M, or else an error that lists the choices.
+- `hf:owner/repo@REVISION/dir/a.gguf`: one file, at a branch, tag or commit.
+- `https://huggingface.co/owner/repo/...`: the page of a repository, a folder or a file.
+- `https://host/a.gguf`: any other address. The other shards must lie beside it.
+- `ollama:NAME[:TAG]`: a model that Ollama has pulled. Its folder or manifest will do too.
+- `example:NAME[:QUANT]`: a header generated from published shapes.
+
+Projectors, drafters and imatrix files in a folder or a repository are never taken for the model.
+"""
 
 import os
 import re

@@ -1,4 +1,9 @@
-"""Finding the drafter that was published beside a model (common/download.cpp, find_best_sibling)."""
+"""Finding the drafter that was published beside a model (common/download.cpp, find_best_sibling).
+
+A model without NextN layers gets a drafter with its shapes: an MTP sidecar, Gemma's assistant, or a DSpark, DFlash or
+EAGLE3 file, in that order, and then the nearest quant. On disk, headers are read in the model's folder, in the folder
+above a quant's own folder, and in their MTP/. In a repository, the search goes by names such as mtp-.
+"""
 
 import re
 from collections.abc import Iterable, Iterator

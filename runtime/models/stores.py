@@ -1,4 +1,11 @@
-"""Where Hugging Face, llama.cpp, Ollama and LM Studio keep their models. rigfit writes only to the first."""
+"""Where Hugging Face, llama.cpp, Ollama and LM Studio keep their models. rigfit writes only to the first.
+
+- Hugging Face: HF_HUB_CACHE, HF_HOME or ~/.cache/huggingface.
+- llama.cpp: LLAMA_CACHE, or llama.cpp in your cache folder.
+- Ollama: OLLAMA_MODELS, or ~/.ollama/models and the folders of Ollama's service.
+- LM Studio: ~/.lmstudio/models, ~/.cache/lm-studio/models, and the folder in its settings.
+- rigfit: downloads/ in its cache folder.
+"""
 
 import json
 import os

@@ -1,4 +1,12 @@
-"""A model's measured acceptance and hit rate, kept so that later plans of it use them."""
+"""A model's measured acceptance and hit rate, kept so that later plans of it use them.
+
+Each is a JSON file in text-rates/, in the data folder, and holds on any rig.
+
+- `format`: 1.
+- `model`: the `name`, `architecture` and `bytes` of the model that it applies to.
+- `first_token`: for each kind of drafter, the chance that the first drafted token is accepted.
+- `hit_odds`: the expert cache's measured odds of a hit over the assumed ones, or null.
+"""
 
 import hashlib
 import json

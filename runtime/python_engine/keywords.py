@@ -13,7 +13,7 @@ _FREE_NAMES = """
     spm_infill rope_scaling_type rope_freq_base rope_freq_scale yarn_ext_factor yarn_attn_factor yarn_beta_fast
     yarn_beta_slow yarn_orig_ctx
 """
-_FREE = _FREE_NAMES.split()
+FREE_KEYWORDS = _FREE_NAMES.split()
 # Keywords that change what memory is used, beside those that are named as a setting's field in the engine's structs.
 # Each has the argument of `rigfit.plan` that stands for it, if there is one.
 _OTHER_PLANNED = {
@@ -36,13 +36,13 @@ def check_keywords(keywords: Mapping[str, object], plan: Plan) -> None:
     for name, value in keywords.items():
         if name == "chat_handler" and hasattr(value, "clip_model_path"):
             raise InputError("That chat_handler loads a projector, for which the plan has no room. Use `rigfit serve`.")
-        if name in _FREE or (name in as_requested and value == as_requested[name]):
+        if name in FREE_KEYWORDS or (name in as_requested and value == as_requested[name]):
             continue
         if name in planned:
             instead = f"Give {planned[name]}= to rigfit.plan instead." if planned[name] else "Leave it out."
             raise InputError(f"{name} would change the memory that the plan was fitted for. {instead}")
-        close = difflib.get_close_matches(name, _FREE, 1)
-        hint = f"Did you mean {close[0]}?" if close else f"These may be added to a plan: {', '.join(_FREE)}."
+        close = difflib.get_close_matches(name, FREE_KEYWORDS, 1)
+        hint = f"Did you mean {close[0]}?" if close else f"These may be added to a plan: {', '.join(FREE_KEYWORDS)}."
         raise InputError(f"Llama has no argument {name}, and would ignore it. {hint}")
 
 

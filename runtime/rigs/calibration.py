@@ -1,4 +1,16 @@
-"""What `rigfit bench` measured, kept per rig so that later plans use it."""
+"""What `rigfit bench` measured, kept per rig so that later plans use it.
+
+A calibration is a JSON file in calibrations/, in the data folder. Deleting it undoes it.
+
+- `format`: 1.
+- `hardware`: the `gpus`, `cores`, `numa_nodes` and `ram_bandwidth_gbs` of the rigs that it applies to.
+- `measured_with`: the model's name.
+- `ratios`: real time over modelled time, as `cpu_decode`, `cpu_prefill`, `gpu_decode` and `gpu_prefill`. One run cannot
+  tell the CPU's error from the GPUs', so most of the correction goes to the side that takes most of the time.
+
+None is stored when the speed depends on the text or on other hardware: with drafting, the expert cache, RPC workers or
+paging from disk. Nor is a shortfall that was measured while other programs kept the cores busy.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,8 @@
-"""Asking a ggml-rpc-server what it has, with the few commands of ggml/src/ggml-rpc/ggml-rpc.cpp that this takes."""
+"""Asking a ggml-rpc-server what it has, with the few commands of ggml/src/ggml-rpc/ggml-rpc.cpp that this takes.
+
+It measures the round trip, the link, and how fast each device fills a buffer, which is freed at once. The protocol does
+not tell the kind of card, so its compute is a guess, and a CPU worker calls all of its RAM free.
+"""
 
 import contextlib
 import socket

@@ -1,4 +1,9 @@
-"""Starting a server, and proving that it works. `listening` and `prove` serve for a router's models too."""
+"""Starting a server, and proving that it works. `listening` and `prove` serve for a router's models too.
+
+With a GPU, a prompt longer than one ubatch is run first, because a card's scratch memory grows only then. A failed
+allocation in the log fails the launch, even if the server answers. A server with a key is ready only after it has
+refused a request without it, since a wrapper script may have kept the key from it.
+"""
 
 import contextlib
 import random

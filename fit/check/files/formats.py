@@ -1,4 +1,22 @@
-"""Which kind of launch file a text is, and its reader."""
+"""Which kind of launch file a text is, and its reader.
+
+A file's suffix tells its kind, or else its text does. One kind may be inside another, as when a unit starts a container
+that holds llama-swap. Wrappers such as env, numactl, sudo and nohup are looked behind.
+
+- Shell scripts: variables and their defaults, arrays, functions, conditions, loops, sourced files and other scripts.
+  Associative arrays and `{a,b}` are not expanded.
+- PowerShell: `param()` defaults, arrays, splatting, conditions, functions and `Start-Process`.
+- Batch files: `set`, delayed expansion, `if`, `goto`, `call`, `start` and `cmd /k`.
+- systemd units: `ExecStart`, variables and their files, drop-in files, `MemoryMax`, `DeviceAllow`, and Podman's
+  .container units. For a template, --entry gives the instance.
+- docker run and podman run: `--gpus`, `--device`, variables, mounts, `--memory`, and the entry point and backend of
+  llama.cpp's and llama-swap's images.
+- Compose: the same, with .env, `extends`, profiles, replicas and the override file.
+- llama-swap: macros, `env`, and groups or a matrix.
+- llama-server's router: its INI file, `--models-dir` and `--models-max`. Models that are only in llama.cpp's cache are
+  left out.
+- Pasted text: code fences, prompts such as `$ `, and the sentences around them.
+"""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""RAM, cores and NUMA nodes, as far as this process may use them. Off Linux, psutil answers."""
+"""RAM, cores and NUMA nodes, as far as this process may use them. Off Linux, psutil answers.
+
+RAM is MemAvailable, within cgroup limits and the cpuset. Cores are the physical ones in the affinity mask, within the
+cgroup's quota.
+"""
 
 import math
 import os

@@ -1,4 +1,13 @@
-"""This machine as a rig."""
+"""This machine as a rig.
+
+Devices and their free memory come from the program that will run, or else from the other one, and last from NVML, less
+an allowance for the CUDA context. NVML adds compute capability, PCIe link, ECC, display and UUID, and the figures from
+which an unlisted card's speed is worked out. It is joined by PCI address. `--list-devices` has no addresses, so there
+the join is by name, and the lower free figure counts.
+
+CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER are honoured. Commands name the cards by UUID, so CUDA0 stays the same card
+in any shell. If the driver withholds a UUID, they set bus order and indices instead.
+"""
 
 import os
 from collections.abc import Sequence

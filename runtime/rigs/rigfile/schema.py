@@ -52,6 +52,22 @@ _PciAddress = Annotated[str, Lowered, Field(pattern=r"^[0-9a-f:.]{7,16}$")]
 
 
 class GpuTable(Table):
+    """One card, or several of a kind.
+
+    - `name`, `count`, `free`: as --gpu.
+    - `total`, `bandwidth`, `tflops`, `capability`, `family`, `unified`: the card's figures (FP32 TFLOPS), in place of
+      the catalogue's. A card that is not listed needs `total`, and should have the next two.
+    - `link`: to the host, as "PCIe 4.0 x8", "10 Gbit" or GB/s.
+    - `device`: llama.cpp's name for it, or its backend, such as "Vulkan1" or "ROCm".
+    - `nvlink`, `peer_access`: it is joined to the other cards by NVLink, or can read their memory over PCIe.
+    - `left_out`: llama.cpp lists it, but only --device uses it.
+    - `same_as`: it is that device, seen by a second backend.
+    - `numa_node`, `display`, `ecc`, `pci`, `uuid`: as detected. If every CUDA card has a `uuid`, commands pin their
+      order.
+    - `rpc`, `latency_ms`: a remote device's "HOST:PORT", and one round trip. Gigabit Ethernet and 0.5 ms are assumed.
+      List all of a worker's devices, in its order.
+    """
+
     name: str = Field(alias="name", min_length=1, max_length=200)
     count: int = Field(default=1, alias="count", ge=1, le=MAX_CARDS)
     device: str | None = Field(default=None, alias="device", pattern=r"^[A-Za-z]{2,12}[0-9]{0,2}$")
@@ -77,6 +93,12 @@ class GpuTable(Table):
 
 
 class NodeTable(Table):
+    """One NUMA node.
+
+    - `cores`, `ram`: the node's own.
+    - `id`, `socket`: by default, nodes count from 0 and each is a socket.
+    """
+
     id: _Id | None = Field(default=None, alias="id")
     cores: int = Field(alias="cores", ge=0, le=MAX_CORES)
     ram: Size = Field(alias="ram")
@@ -84,6 +106,16 @@ class NodeTable(Table):
 
 
 class HostTable(Table):
+    """The CPU and its RAM.
+
+    - `ram`, `bandwidth`, `cores`, `sockets`: as --ram, --ram-bandwidth, --cores and --sockets. With nodes, `ram` and
+      `cores` default to their sums. With neither `ram` nor nodes, the host is this machine.
+    - `numa_balancing`, `memlock`: the kernel's setting, and the limit on locked memory.
+    - `confined`: an affinity mask leaves out some CPUs.
+    - `disk_bandwidth`: GB/s, for --allow-disk. 2 is assumed.
+    - `node`: the NUMA nodes.
+    """
+
     ram: Size | None = Field(default=None, alias="ram")
     bandwidth_gbs: _RamRate | None = Field(default=None, alias="bandwidth")
     cores: int | None = Field(default=None, alias="cores", ge=1, le=MAX_CORES)
@@ -96,6 +128,15 @@ class HostTable(Table):
 
 
 class RigTable(Table):
+    """A whole rig file.
+
+    - `format`: 1.
+    - `detected`: rigfit wrote the file from the machine itself.
+    - `host`, `gpu`: the tables below. A file without `[[gpu]]` has no GPU.
+
+    A rig file cannot set environment variables.
+    """
+
     format: int = Field(default=FORMAT, alias="format")
     detected: bool = Field(default=False, alias="detected")
     host: HostTable = Field(default=HostTable(), alias="host")

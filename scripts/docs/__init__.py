@@ -1,0 +1,1 @@
+"""The generated parts of the manual. scripts/write_docs.py writes them."""

@@ -1,0 +1,102 @@
+"""The page on the files that rigfit reads and writes, from the tables and docstrings of their readers."""
+
+from collections.abc import Iterator, Sequence
+
+from fit.check.files import formats
+from fit.llamacpp import read_args
+from fit.llamacpp.sampling import SAMPLERS
+from fit.llamacpp.settings import SETTINGS
+from fit.request_options import REQUEST_OPTIONS
+from fit.value_types import REQUIRED, Choice, Number, Record, Several, Size, Stored, Switch, Tokens, ValueType, Whole
+from gguf_tools import local
+from gguf_tools.examples import EXAMPLES, QUANTS
+from runtime import paths
+from runtime.models import copies, download, headers, opening, sidecars, stores, text_rates
+from runtime.presets.flags import SAFE_FLAGS
+from runtime.rigs import calibration
+from runtime.rigs.rigfile.schema import GpuTable, HostTable, NodeTable, RigTable
+from scripts.docs.markdown import code_list, details, page, table
+
+
+def _values(kind: ValueType) -> str:
+    match kind:
+        case Choice():
+            return ", ".join(kind.words)
+        case Whole() | Number():
+            return f"{kind.least:,} to {kind.most:,}"
+        case Several():
+            return f"a list of {_values(kind.item)}"
+        case Record():
+            return "a table: " + "; ".join(f"`{entry.key}` ({_values(entry.type)})" for entry in kind.entries)
+        case Switch():
+            return "true, false"
+        case Tokens():
+            return "tokens"
+        case Size():
+            return "a size"
+    return "text"
+
+
+def _default(entry: Stored) -> str:
+    if entry.default is REQUIRED:
+        return "required"
+    if entry.default in (None, ()) or isinstance(entry.type, Record):
+        return ""
+    return str(entry.default).lower()
+
+
+def _keys(head: str, entries: Sequence[tuple[Stored, str]]) -> str:
+    """Return a table of a preset's keys, each with the flag or option that it stands for."""
+    rows = []
+    for entry, flag in entries:
+        if entry.key:
+            when = " if false" if entry.default is True else ""
+            rows.append((f"`{entry.key}`", code_list([flag]) + when, _values(entry.type), _default(entry)))
+    return table(("Key", head, "Values", "If left out"), rows)
+
+
+def _models() -> Iterator[str]:
+    yield from ("## Models", "MODEL is one of these:", details(opening))
+    yield "### Examples"
+    rows = ((f"`{name}`", example.default, example.assumed) for name, example in sorted(EXAMPLES.items()))
+    yield table(("Name", "Default quant", "Assumed"), rows)
+    yield f"Each comes as {', '.join(QUANTS)}."
+    yield from ("### Stores", details(stores, copies))
+    yield from ("### Downloads", details(headers, download, local))
+    yield from ("### Drafters", details(sidecars))
+
+
+def _rigs() -> Iterator[str]:
+    yield from ("## Rig files", details(RigTable))
+    for title, keys in (("[host]", HostTable), ("[[host.node]]", NodeTable), ("[[gpu]]", GpuTable)):
+        yield from (f"### `{title}`", details(keys))
+
+
+def _presets() -> Iterator[str]:
+    yield "## Presets"
+    yield from ("### `[request]`", _keys("rigfit's option", [(row, row.flag) for row in REQUEST_OPTIONS]))
+    yield from ("### `[settings]`", _keys("llama-server's flag", [(row, row.flag or row.variable) for row in SETTINGS]))
+    yield from ("### `[sampling]`", _keys("rigfit's option", [(row, row.option) for row in SAMPLERS]))
+    yield "### `extra_flags`"
+    yield f"These are allowed, with their other names and their negations: {code_list(sorted(SAFE_FLAGS))}."
+
+
+def files_page() -> str:
+    return page(
+        "Files",
+        "the tables and docstrings that scripts/docs/files.py names",
+        details(paths),
+        "Rig files and presets are TOML. A BOM, CRLF, UTF-16, keys in any letter case and quoted numbers are all read. "
+        "An error\nnames the line, and an unknown key gets a suggestion.",
+        *_models(),
+        "## Launch files",
+        details(formats),
+        "### A launch's command",
+        details(read_args),
+        *_rigs(),
+        *_presets(),
+        "## Calibrations",
+        details(calibration),
+        "## Measured acceptance and hit rates",
+        details(text_rates),
+    )
