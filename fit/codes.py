@@ -18,9 +18,9 @@ class Code(StrEnum):
 
     # Planning
     DOES_NOT_FIT = "does-not-fit", "A device has too little memory for the launch."
-    UNVERIFIED = "unverified", "The figures are an estimate: the engine did not count them."
+    UNVERIFIED = "unverified", "The figures are an estimate: llama.cpp did not count them."
     ESTIMATE_UNSURE = "estimate-unsure", "The estimate is unsure of this architecture, so it leaves more room."
-    SMALL_MARGIN = "small-margin", "The margin is less than a real GPU may need beyond the engine's count."
+    SMALL_MARGIN = "small-margin", "The margin is less than a real GPU may need beyond llama.cpp's count."
     DISK_PAGING = "disk-paging", "Some weights do not fit in RAM, and are read from disk as needed."
     LAZY_TABLE = "lazy-table", "An embedding table stays on disk and is read by rows, so it is not charged to RAM."
     CONTEXT_BEYOND_TRAINING = "context-beyond-training", "The context is longer than the model was trained for."
@@ -113,7 +113,7 @@ class Code(StrEnum):
     SCRIPT_CRLF = "script-crlf", "The script has Windows line ends, which break continued lines on Unix."
     BROKEN_CONTINUATION = "broken-continuation", "A broken line continuation ends the command early."
     UNKNOWN_VALUE = "unknown-value", "A flag's value cannot be known, and has no bearing on memory."
-    DEAD_VARIABLE = "dead-variable", "A variable is not exported, or the engine has no use for it."
+    DEAD_VARIABLE = "dead-variable", "A variable is not exported, or llama.cpp has no use for it."
 
     # Hardware
     UNKNOWN_CARD = "unknown-card", "The card is not in the catalogue, so its speed is a guess."
@@ -148,7 +148,7 @@ class Code(StrEnum):
     RPC_WORKER = "rpc-worker", "An RPC worker must be running before the launch."
     RPC_NO_AUTHENTICATION = "rpc-no-authentication", "RPC has no authentication and no encryption."
     RPC_UNUSED = "rpc-unused", "Remote devices are left out, since the plan is no faster with them."
-    RPC_VERSION = "rpc-version", "The worker's RPC version differs from the tested engine's."
+    RPC_VERSION = "rpc-version", "The worker's RPC version differs from that of the tested llama.cpp."
     RPC_MEMORY_UNSURE = "rpc-memory-unsure", "The worker calls all of its memory free, whatever is in use."
 
     # Engine and installation
@@ -158,13 +158,13 @@ class Code(StrEnum):
     LLAMA_SERVER_MISSING = "llama-server-missing", "No llama-server is on PATH."
     LLAMA_SERVER_OLD = "llama-server-old", "The llama-server is an older build, without the expert cache."
     LLAMA_SERVER_BROKEN = "llama-server-broken", "The llama-server cannot be run or understood."
-    DEVICES_UNLISTED = "devices-unlisted", "The engine could not list its devices."
-    BUILD_LACKS_CARD = "build-lacks-card", "This build of the engine cannot use a card."
+    DEVICES_UNLISTED = "devices-unlisted", "llama.cpp could not list its devices."
+    BUILD_LACKS_CARD = "build-lacks-card", "This build of llama.cpp cannot use a card."
     BUILD_LACKS_CPU_FEATURES = (
         "build-lacks-cpu-features",
-        "The engine was built without instructions that this CPU has.",
+        "llama.cpp was built without instructions that this CPU has.",
     )
-    NEEDS_CUDA_12 = "needs-cuda-12", "A card needs an engine built with CUDA 12."
+    NEEDS_CUDA_12 = "needs-cuda-12", "A card needs a llama.cpp built with CUDA 12."
     HOME_UNWRITABLE = "home-unwritable", "The folder for presets cannot be written to."
 
     # Presets
@@ -172,7 +172,7 @@ class Code(StrEnum):
     MODEL_NOT_AT_HAND = "model-not-at-hand", "The preset's model is missing or changed, so its saved figures are shown."
     REQUEST_DIFFERS = "request-differs", "The preset's settings differ from its request, and the settings are used."
     PRESET_REPLANNED = "preset-replanned", "The preset was planned afresh for this launch."
-    ENGINE_CHANGED = "engine-changed", "The engine has changed since the preset was saved, so it was counted again."
+    ENGINE_CHANGED = "engine-changed", "llama.cpp has changed since the preset was saved, so it was counted again."
     SAVED_COUNT = "saved-count", "The figures are the count that was saved with the preset, which still holds."
     FEWER_CORES = "fewer-cores", "There are fewer cores than the preset's threads, so fewer threads are used."
 

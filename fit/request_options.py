@@ -54,9 +54,9 @@ REQUEST_OPTIONS = (
     RequestOption("cpu_moe", "", Switch(), False, stands_for=ALL_LAYERS, keyword="cpu_moe",
                   flag="--cpu-moe", help="Keep all experts in RAM."),
     RequestOption("margin", "margin", Size(), keyword="margin",
-                  flag="--margin", metavar="SIZE", help="Left free on each GPU, in place of the allowance."),
+                  flag="--margin", metavar="SIZE", help="VRAM to leave free on each GPU. Default: worked out."),
     RequestOption("cache_ram", "cache_ram", Size(), keyword="cache_ram",
-                  flag="--cache-ram", metavar="SIZE", help="RAM for saved conversations."),
+                  flag="--cache-ram", metavar="SIZE", help="RAM for the prompt cache."),
     RequestOption("mmproj", "mmproj", Text(), keyword="mmproj",
                   flag="--mmproj", metavar="FILE", help="A vision or audio projector."),
     RequestOption("draft", "draft", Text(), keyword="draft",
@@ -76,7 +76,7 @@ REQUEST_OPTIONS = (
     RequestOption("allow_disk", "allow_disk", Switch(), False, keyword="allow_disk",
                   flag="--allow-disk", help="Page from disk what RAM cannot hold."),
     RequestOption("verify", "verify", Switch(), True, keyword="verify",
-                  flag="--no-verify", help="Estimate only: skip the engine's count."),
+                  flag="--no-verify", help="Only estimate the memory, and do not have llama.cpp count it."),
     RequestOption("logits_all", "logits_all", Switch(), False, keyword="logits_all"),
 )
 # fmt: on

@@ -26,7 +26,7 @@ def require_valid_request(job: Job) -> None:
     _require_between("--moe-cache", request.moe_cache, 0, 2**50)
     if request.moe_cache and not (model.expert_count and job.rig.gpus and job.engine.has_expert_cache):
         raise InputError(
-            "--moe-cache needs a model with experts, a GPU, and an engine that has the cache. Leave it out."
+            "--moe-cache needs a model with experts, a GPU, and a llama.cpp that has the cache. Leave it out."
         )
     if (request.mtp or (job.draft and spec_type_for(job.draft) is SpecType.MTP)) and (problem := mtp_problem(job)):
         raise InputError(problem)

@@ -109,7 +109,7 @@ def test_a_client_that_gives_up_on_a_whole_reply_does_not_hold_up_the_next(tiny_
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [(("--gpu", "P40"), "the engine sees no GPU"), (("--", "--no-such-flag"), "invalid argument: --no-such-flag")],
+    [(("--gpu", "P40"), "llama.cpp sees no GPU"), (("--", "--no-such-flag"), "invalid argument: --no-such-flag")],
 )
 def test_what_llama_server_would_answer_with_its_usage_is_said_plainly(cli, tiny_model, llama_server, options, words):
     result = cli("serve", tiny_model("plain"), *SMALL, "--port", "0", "--llama-server", llama_server, *options)

@@ -72,7 +72,7 @@ def gpus_in_use(command: Command, rig: Rig) -> list[Gpu]:
             raise InputError(f"--main-gpu: there is no device {command.main_gpu}. Give 0 to {len(gpus) - 1}.")
         return [gpus[command.main_gpu]] if command.main_gpu >= 0 else []
     if len(gpus) >= MOST_DEVICES:
-        raise InputError(f"The engine drives at most {MOST_DEVICES - 1} GPUs. Choose among them with --device.")
+        raise InputError(f"llama.cpp drives at most {MOST_DEVICES - 1} GPUs. Choose among them with --device.")
     return gpus
 
 

@@ -40,7 +40,7 @@ def _is_dead(name: str) -> bool:
 def variable_findings(variables: Mapping[str, str], rig: Rig) -> Iterator[Finding]:
     for name in filter(_is_dead, variables):
         yield warning(
-            Code.DEAD_VARIABLE, f"{name} does nothing: the current engine has no use for it.", _DEAD.get(name, "")
+            Code.DEAD_VARIABLE, f"{name} does nothing: today's llama.cpp has no use for it.", _DEAD.get(name, "")
         )
     if variables.get(MANAGED_MEMORY, "0") != "0" and any(not gpu.card.unified for gpu in rig.gpus):
         message = f"With {MANAGED_MEMORY}, what overflows a card is paged through RAM: it loads, and then crawls."

@@ -75,7 +75,7 @@ def with_names_on(machine: Rig, described: Rig) -> Rig:
         present = named if named.remote else pairs.get(named.name)
         if present is None:
             raise DoesNotFitError(
-                f"The rig has a {named.card.name} that is not here: the engine sees {device_listing(machine)}. "
+                f"The rig has a {named.card.name} that is not here: llama.cpp sees {device_listing(machine)}. "
                 "Leave out --gpu and --rig to plan for this machine."
             )
         if not is_same_model(named.card.name, present.card.name):

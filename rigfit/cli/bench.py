@@ -60,7 +60,7 @@ def bench(
     wanted_depth = None if depth is None else 0 if depth.strip() == "0" else parse_context(depth)
     SaveOptions(save=save, force=force).check()
     if counts and launch.engine is EngineChoice.LLAMA_SERVER:
-        raise InputError("--conversations measures the Python engine's RAM tier. Leave out --engine llama-server.")
+        raise InputError("--conversations measures llama-cpp-python's prompt cache. Leave out --engine llama-server.")
     wanted = launch.wanted(source, rig, request)
     if counts:
         wanted = replace(wanted, engine=EngineChoice.PYTHON)

@@ -9,7 +9,7 @@ from runtime.rigs.resolve import resolve_rig
 
 
 def doctor(llama_server: LlamaServer = None, as_json: Json = False) -> None:
-    """List what is wrong with this machine and engine build, each with its fix."""
+    """List what is wrong with this machine and its llama.cpp, each with its fix."""
     from rigfit.views.doctor import doctor_json, show_doctor
     from runtime.doctor import examine
     from runtime.engine.bindings import find_bindings

@@ -48,7 +48,7 @@ def run(
     max_tokens: Annotated[
         int | None, typer.Option("--max-tokens", metavar="N", min=1, help="The longest that a reply may be.")
     ] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Show the engine's log on stderr.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show llama.cpp's log on stderr.")] = False,
 ) -> None:
     """Answer a prompt, or chat, with a model or preset placed as planned. Only replies go to stdout."""
     chosen = sampling.resolve()

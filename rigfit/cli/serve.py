@@ -41,7 +41,7 @@ def serve(
         list[str] | None, _option("--allow-origin", "ORIGIN", "Repeatable: a web page that may call the server.")
     ] = None,
     save_state: Annotated[
-        Save, _option("--save-state", None, "When the Python engine saves a conversation to RAM.")
+        Save, _option("--save-state", None, "When llama-cpp-python saves a conversation to RAM.")
     ] = "lazy",
     keep_conversations: Annotated[
         bool,

@@ -102,6 +102,6 @@ def show_report(report: Report) -> None:
     if report.saved_to:
         out.print(f"Saved to {plain(report.saved_to)}", soft_wrap=True)
     if report.replays:
-        out.print("", _replays(report), f"The RAM tier had {show_size(report.replays[0].budget_bytes)}.")
+        out.print("", _replays(report), f"The prompt cache had {show_size(report.replays[0].budget_bytes)}.")
     if report.findings:
         out.print("", findings_list(report.findings))

@@ -105,7 +105,7 @@ def _cards(rig: Rig) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("Device", style="bold", no_wrap=True)
     table.add_column("Card", overflow="fold")
-    for heading in ("Free MiB", "of", "GB/s", "Link"):
+    for heading in ("Free MiB", "of", "VRAM GB/s", "Link GB/s"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("", style="dim", overflow="fold")
     for gpu in rig.every_gpu:

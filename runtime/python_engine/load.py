@@ -97,4 +97,4 @@ def _require_ram(plan: Plan) -> None:
 
 def refuse_projector(request: Request) -> None:
     if request.mmproj:
-        raise InputError("The Python engine cannot run a projector (--mmproj). Use `rigfit serve` with llama-server.")
+        raise InputError("llama-cpp-python cannot run a projector (--mmproj). Use `rigfit serve` with llama-server.")

@@ -43,7 +43,7 @@ class OutOfMemoryError(EngineError):
     """An allocation failed while the model was loaded or first used."""
 
     def __init__(self, lines: Sequence[str]) -> None:
-        super().__init__(f"The engine ran out of memory: {lines[0]}")
+        super().__init__(f"llama.cpp ran out of memory: {lines[0]}")
         self.lines = tuple(lines)
 
 
@@ -141,7 +141,7 @@ class Child:
         how = f"with status {status}"
         if status is not None and status < 0:
             how = f"on {signal.Signals(-status).name}"
-        return EngineError("\n  ".join([f"The engine stopped {how}. Its last words:", *self._tail]))
+        return EngineError("\n  ".join([f"llama.cpp stopped {how}. The end of its log:", *self._tail]))
 
     def _read(self, output: IO[bytes]) -> None:
         # A model may be called anything, "out of memory" too.

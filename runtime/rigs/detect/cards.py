@@ -107,7 +107,7 @@ def _from_listed(device: Listed, nvidia: NvidiaCard | None, *, certain: bool) ->
     if free > card.total_bytes and not card.unified:
         free = _free_by_driver(card, nvidia)
         message = (
-            f"The engine says that {device.name} has {show_size(device.free_bytes)} free of "
+            f"llama.cpp says that {device.name} has {show_size(device.free_bytes)} free of "
             f"{show_size(card.total_bytes)}, which cannot be. Planning with {show_size(free)}."
         )
         findings.append(warning(Code.FREE_ABOVE_TOTAL, message, "Update llama.cpp."))

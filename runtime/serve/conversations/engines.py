@@ -30,7 +30,7 @@ class Holder(Protocol):
 
 def _answer(response: httpx.Response) -> Any:
     if response.is_error:
-        raise UnusableError(f"the engine said: {problem_in(response)}")
+        raise UnusableError(f"llama.cpp said: {problem_in(response)}")
     return response.json()
 
 

@@ -36,7 +36,7 @@ def _text_of(content: object) -> object:
     if not isinstance(content, list):
         return content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("the Python engine takes only text. Images and audio need llama-server and --mmproj")
+        raise ValueError("llama-cpp-python takes only text. Images and audio need llama-server and --mmproj")
     return "\n".join(part["text"] for part in content)
 
 

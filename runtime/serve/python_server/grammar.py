@@ -54,7 +54,7 @@ class Grammars:
         if not line.endswith(b"\n"):
             process.kill()
             process.communicate()
-            raise InputError("The engine cannot follow this grammar or schema. Make it simpler.")
+            raise InputError("llama.cpp cannot follow this grammar or schema. Make it simpler.")
         answer = json.loads(line)
         if "problem" in answer:
             raise InputError(answer["problem"])
