@@ -40,11 +40,11 @@ def unverified_finding(plan: Plan, problem: NoCountError | None) -> Iterator[Fin
         yield warning(Code.UNVERIFIED, f"These figures are an estimate: {problem}. A real load may crash too.", remedy)
     else:
         yield warning(
-            Code.UNVERIFIED, f"These figures are an estimate: {problem}.", "`rigfit doctor` checks the engine."
+            Code.UNVERIFIED, f"These figures are an estimate: {problem}.", "`rigfit doctor` checks llama.cpp."
         )
     if not is_familiar(plan.job.model):
         message = f"The estimate is unsure of the {plan.job.model.architecture!r} architecture, so it leaves more room."
-        yield warning(Code.ESTIMATE_UNSURE, message, "Let the engine count it for an exact plan.")
+        yield warning(Code.ESTIMATE_UNSURE, message, "Let llama.cpp count it for an exact plan.")
 
 
 def launch_findings(plan: Plan) -> Iterator[Finding]:
@@ -91,7 +91,7 @@ def _small_margin(plan: Plan) -> Iterator[Finding]:
     }
     name = max(needs, key=needs.__getitem__)
     if job.request.margin < needs[name]:
-        message = f"The margin is under the {show_size(needs[name])} that {name} may need beyond the engine's count."
+        message = f"The margin is under the {show_size(needs[name])} that {name} may need beyond llama.cpp's count."
         yield warning(Code.SMALL_MARGIN, message, "Leave out --margin if a long prompt runs out of memory.")
 
 
@@ -114,9 +114,7 @@ def attention_finding(plan: Plan, counts: Counts) -> Iterator[Finding]:
     """A plan never asks for attention that the GPU lacks, but a command may."""
     if counts.refused_attention:
         result = "runs attention on the CPU" if plan.launch.settings.flash_attention else "turns it off"
-        message = (
-            f"CUDA has no flash attention for this model's heads, so the engine {result}. That is what is counted."
-        )
+        message = f"CUDA has no flash attention for this model's heads, so llama.cpp {result}. That is what is counted."
         yield warning(Code.NO_FLASH_ATTENTION, message, "Use -fa off.")
 
 
@@ -143,7 +141,7 @@ def _card_reasons(plan: Plan) -> Iterator[Finding]:
         yield Finding(Code.FIRST_CARD, f"{first} is listed first: it computes prompts for the weights in RAM.")
     kinds = Counter(backend for backend, *_ in {(gpu.backend, gpu.card, gpu.free_bytes) for gpu in rig.every_gpu})
     if not rig.detected and max(kinds.values(), default=0) > 1 and not rig.env:
-        own_order = "The engine's own order may differ."
+        own_order = "llama.cpp's own order may differ."
         if any(gpu.backend is Backend.CUDA for gpu in rig.gpus):
             own_order = "CUDA's own order is fastest first, not nvidia-smi's."
         message = f"Cards are numbered in the order given. {own_order}"
