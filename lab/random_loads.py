@@ -64,7 +64,7 @@ def for_the_server(job: Job) -> Job:
 
 
 def _random_job(chance: Random) -> Job:
-    model = _random_model(chance)
+    model = random_model(chance)
     count = chance.choice((1, 1, 1, 2, 2, 2, 3, 4, 4, 6, 8))
     kinds = chance.sample(list(MULTIPROCESSORS), k=chance.choice((1, 1, 2, 3)))
     rig = resolve_rig(gpus=chance.choices(kinds, k=count), ram="1TB", ram_bandwidth="80", cores=16)
@@ -82,7 +82,7 @@ def _random_job(chance: Random) -> Job:
     return prepare_job(model, rig, request, Engine(), sidecar=False)
 
 
-def _random_model(chance: Random) -> Model:
+def random_model(chance: Random) -> Model:
     quant = chance.choice(_QUANTS)
     if chance.random() < 0.3:
         return _other_model(chance.choice(list(more_models())), quant)

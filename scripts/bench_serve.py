@@ -2,14 +2,17 @@
 
 The goal is that they are equally fast, which is taken as 0.95 times or more. Speeds are the server's own figures, and
 "whole request" is timed by the client. The runs alternate, so that a change in the machine's load falls on both.
+With --stack the model is served beside an embedder, through the router, and the goal is 0.97.
 """
 
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 
@@ -17,10 +20,12 @@ import httpx
 import psutil
 
 from lab import built
+from lab.convert_bert import bert_model
 from lab.convert_smollm import MODELS
 from scripts.bench_run import PROMPT, llama_server, rigfit
 
 GOAL = 0.95
+STACK_GOAL = 0.97
 FIGURES = ("Decode, tokens/s", "Prefill, tokens/s", "Whole request, tokens/s", "Start, s")
 
 
@@ -40,7 +45,7 @@ def rigfit_serve(options: Sequence[str]) -> Iterator[httpx.Client]:
 
 def figures(server: contextlib.AbstractContextManager[httpx.Client], tokens: int) -> tuple[float, ...]:
     messages = [{"role": "user", "content": " ".join([PROMPT] * 32)}]
-    request = {"messages": messages, "temperature": 0, "max_tokens": tokens, "ignore_eos": True}
+    request = {"model": "chat", "messages": messages, "temperature": 0, "max_tokens": tokens, "ignore_eos": True}
     launched = time.perf_counter()
     with server as client:
         ready = time.perf_counter()
@@ -55,15 +60,21 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--stack", action="store_true")
     given = parser.parse_args()
 
     path = built.real_model(given.model) if given.model in MODELS else given.model
     options = [str(path), "--ctx", "2048", "--threads", str(given.threads), "--llama-server", str(built.llama_server())]
-    argv = json.loads(rigfit("plan", *options, "--json").stdout)["argv"]
     ours, theirs = [], []
-    for _ in range(given.rounds):
-        ours.append(figures(rigfit_serve(options), given.tokens))
-        theirs.append(figures(llama_server(argv), given.tokens))
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["RIGFIT_HOME"] = home
+        argv = json.loads(rigfit("plan", *options, "--json", "--save", "chat").stdout)["argv"]
+        if given.stack:
+            stack = json.loads(rigfit("plan", "chat", str(bert_model("embedder")), "--json", "--save", "both").stdout)
+            options, argv = ["both"], stack["models"][0]["argv"]
+        for _ in range(given.rounds):
+            ours.append(figures(rigfit_serve(options), given.tokens))
+            theirs.append(figures(llama_server(argv), given.tokens))
 
     print(f"{given.model}, measured: median (range) of {given.rounds} runs with {given.threads} threads.\n")
     print("| | rigfit serve | By hand | Ratio |\n|---|---|---|---|")
@@ -72,8 +83,9 @@ def main() -> None:
         ratios.append(statistics.median(sides[0]) / statistics.median(sides[1]))
         cells = (f"{statistics.median(runs):.1f} ({min(runs):.1f}-{max(runs):.1f})" for runs in sides)
         print(f"| {name} | {' | '.join(cells)} | {ratios[-1]:.2f} |")
-    if min(ratios[:-1]) < GOAL:  # the start includes planning and a trial request, and has no goal
-        sys.exit(f"Below the goal of {GOAL}.")
+    goal = STACK_GOAL if given.stack else GOAL
+    if min(ratios[:-1]) < goal:  # the start includes planning and a trial request, and has no goal
+        sys.exit(f"Below the goal of {goal}.")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def edited(old: str, new: str) -> str:
         text = tomlkit.dumps(document)
         if _folded(tomllib.loads(text)) != _folded(wanted):
             text = new
-    except (TOMLKitError, tomllib.TOMLDecodeError):  # some layouts, such as dotted keys, take no new tables
+    except (TOMLKitError, ValueError):  # some layouts, such as an inline table, take no new tables
         text = new
     lost = _comments(old) - _comments(text)
     return "\n".join([text, *lost.elements(), ""]) if lost else text
@@ -41,9 +41,10 @@ def _update(table: MutableMapping[str, Any], wanted: Mapping[str, Any], written:
             continue
         if isinstance(old, MutableMapping) and isinstance(value, dict):
             _update(old, value, written[key])
-        elif isinstance(old, AoT) and isinstance(value, list) and _names(old) == _names(value):
-            for tables in zip(old, value, written[key], strict=True):
+        elif isinstance(old, AoT) and isinstance(value, list) and _names(old) == _names(value)[: len(old)]:
+            for tables in zip(old, value, written[key], strict=False):
                 _update(*tables)
+            old.extend(written[key][len(old) :])
         else:
             table[own_key] = written[key]
     for key in keys.values():

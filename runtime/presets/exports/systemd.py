@@ -42,7 +42,7 @@ def _router_settings(export: Export) -> list[str]:
         "# One model that the kernel kills for lack of RAM must not end the others.",
         "OOMPolicy=continue",
         "# The router would offer the models in llama.cpp's cache too, and unload one of these for them.",
-        "Environment=LLAMA_CACHE=/dev/null",
+        "Environment=LLAMA_CACHE=%t/rigfit-no-models",
         "# The router's INI file.",
         *(f"StandardInputText={_escaped(line)}" for line in ini_sections(export.commands, load_at_start=True)),
     ]

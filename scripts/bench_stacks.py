@@ -1,0 +1,104 @@
+"""Plan seeded random stacks, load each of their models on null CUDA, and add up the peaks.
+
+python -m scripts.bench_stacks [--stacks N] [--first SEED]
+
+`left` is what the tightest card has after all peaks, the contexts and 128 MiB of driver for each process, in MiB.
+`RAM` is what is left after the engine's buffers, the saved conversations and each process's allowance.
+`time` is the CPU time of planning the stack, over that of planning each model alone as `rigfit plan` does.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+from collections.abc import Callable
+from random import Random
+from typing import TypeVar
+
+from fit.hardware.rig import HOST
+from fit.plan import Plan
+from fit.stack import CONTEXTS, Stack
+from fit.units import MIB
+from gguf_tools.errors import InputError
+from lab.nullcuda.load import Load, LoadError, load
+from lab.random_loads import DRIVER_BYTES
+from lab.random_stacks import random_jobs
+from runtime.planning import plan_job
+from runtime.stack_planning import plan_stack
+
+T = TypeVar("T")
+_ON_NO_CARD = Load({}, {}, 0, {})  # null CUDA has no part in it, and the CPU would really compute
+
+
+def timed(work: Callable[[], T]) -> tuple[T, float]:
+    """Return the result, and the CPU seconds of this process and of the engine's."""
+    before = sum(os.times()[:4])
+    result = work()
+    return result, sum(os.times()[:4]) - before
+
+
+def random_stack(seed: int, ratios: dict[bool, list[float]]) -> Stack:
+    """Return a verified stack that fits. Others are drawn again, and their times are kept too."""
+    chance = Random(seed)
+    while True:
+        try:
+            rig, jobs = random_jobs(chance)
+            stack, together = timed(lambda: plan_stack(rig, jobs))  # noqa: B023 (it is called at once)
+            _, alone = timed(lambda: [plan_job(job, advice=True) for job in jobs.values()])  # noqa: B023
+        except InputError:  # such as a quantized cache for an architecture that has none
+            continue
+        ratios[stack.fits].append(together / alone)
+        if stack.fits and stack.verified:
+            return stack
+
+
+def least_left(stack: Stack, loads: list[Load]) -> int:
+    left = []
+    for card in stack.devices[:-1]:
+        pairs = zip(stack.members, loads, strict=True)
+        taken = sum(one.taken(card.name) + DRIVER_BYTES for member, one in pairs if member.memory_on(card.name))
+        left.append(card.free_bytes - taken - card.extra(CONTEXTS))
+    return min(left, default=0)
+
+
+def ram_taken(plan: Plan, loaded: Load) -> int:
+    """A launch on no card, or one that only llama-server can load, has no buffers here: the engine's count stands."""
+    host = plan.devices[-1]
+    counted = host.weights_bytes + host.cache_bytes + host.compute_bytes
+    buffers = loaded.buffers[HOST].total if HOST in loaded.buffers else counted
+    return max(buffers, loaded.pinned) + host.extra_bytes + host.allowance_bytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--stacks", type=int, default=100)
+    parser.add_argument("--first", type=int, default=0, metavar="SEED")
+    args = parser.parse_args()
+    ratios: dict[bool, list[float]] = {True: [], False: []}
+    failed = 0
+    print("seed   left     RAM  time")
+    for seed in range(args.first, args.first + args.stacks):
+        stack = random_stack(seed, ratios)
+        plans = [member.plan for member in stack.members]
+        models = ", ".join(f"{plan.job.model.architecture} on {len(plan.devices) - 1}" for plan in plans)
+        try:
+            loads = [load(plan) if plan.devices[:-1] else _ON_NO_CARD for plan in plans]
+        except LoadError as error:
+            failed += 1
+            print(f"{seed:4} {models} ! {error}", flush=True)
+            continue
+        left = least_left(stack, loads)
+        ram = stack.rig.host.ram_bytes - sum(map(ram_taken, plans, loads))
+        if min(left, ram) < 0:
+            failed += 1
+        print(f"{seed:4} {left // MIB:6} {ram // MIB:7} {ratios[True][-1]:5.2f}  {models}", flush=True)
+    print(f"\n{args.stacks - failed} of {args.stacks} fit on every card and in RAM.")
+    for fits, found in ratios.items():
+        if found:
+            kind = "fit" if fits else "do not fit"
+            print(f"Time of {len(found)} that {kind}: {statistics.median(found):.2f}, and {max(found):.2f} at most.")
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()
