@@ -1,6 +1,7 @@
 """Placing several models on one rig. Each is made as fast as it can be while the later ones still fit."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from fit.search.solver import any_fit
 from fit.speed.workload import default_context
 from fit.stack import Stack
 from fit.stack_remedies import stack_remedies
-from fit.stack_room import Bytes, Demand, Room, holding_of, reserve_for
+from fit.stack_room import MOST_OFFERS, Bytes, Demand, Room, holding_of, reserve_for
 from fit.stack_sharing import Placed, shared_stack
 from fit.validity import require_valid_request
 from gguf_tools.errors import InputError
@@ -41,9 +42,14 @@ def make_stack(rig: Rig, jobs: dict[str, Job], planner: Planner) -> Stack:
         Demand(name, replace(job, engine=one.plan.job.engine), contexts[name], one.feedback.frozen())
         for (name, job), one in zip(jobs.items(), placed, strict=True)
     ]
-    stack = shared_stack(rig, jobs, placed)
-    if not _holds(stack, demands) and (again := _with_reserves(rig, demands, placed, planner)):
-        stack = shared_stack(rig, jobs, again)
+    stack = shared_stack(rig, list(jobs), placed)
+    margin: Counter[str] = Counter()
+    for _ in range(MOST_OFFERS):
+        if _holds(stack, demands) or not (again := _with_reserves(rig, demands, placed, planner, margin)):
+            break
+        stack = shared_stack(rig, list(jobs), again)
+        # A later model took more than the estimate had kept for it.
+        margin.update({device.name: 2 * device.shortfall_bytes for device in stack.devices})
     findings = _left_on_cpu(stack) if stack.fits else stack_remedies(stack, demands)
     return replace(stack, notes=(*findings, *stack.notes))
 
@@ -82,19 +88,22 @@ def _holds(stack: Stack, demands: Sequence[Demand]) -> bool:
 
 
 def _place(name: str, job: Job, context: int, room: Room, planner: Planner) -> Placed:
-    if job.request.context is None:
-        job = job.asking(context=context)
-    with naming(name):
-        placed = planner(room.offered_to(job)).without_saved_conversations()
-        holding = _holding(room.rig, placed)
-        only_opened = holding.keys() - {use.name for use in placed.plan.devices}
-        if placed.plan.launch.placement.devices and not room.holds({card: holding[card] for card in only_opened}):
-            return planner(room.with_vram(0).offered_to(job)).without_saved_conversations()
+    asked = job.asking(context=job.request.context or context)
+    offer = room
+    for _ in range(MOST_OFFERS):
+        with naming(name):
+            found = planner(offer.offered_to(asked))
+        placed = found.as_charged(job)
+        lacking = room.lacks(_holding(room.rig, placed))
+        short = {use.name for use in found.plan.devices if use.shortfall_bytes}
+        if not lacking.keys() - short or not (found.plan.fits or found.plan.launch.placement.devices):
+            break
+        offer = offer.smaller(lacking, placed.plan.devices)
     return placed
 
 
 def _with_reserves(
-    rig: Rig, demands: Sequence[Demand], earlier: Sequence[Placed], planner: Planner
+    rig: Rig, demands: Sequence[Demand], earlier: Sequence[Placed], planner: Planner, margin: Bytes
 ) -> list[Placed] | None:
     """Return plans of which each leaves room for those after it, or None if the estimate finds no such room."""
     room, placed = Room.of(rig), []
@@ -103,7 +112,7 @@ def _with_reserves(
         reserve = reserve_for(later, demand, room) if later else []
         if reserve is None and place == 0:
             return None
-        own = room.without(reserve or ())
+        own = room.without([*reserve, margin] if reserve else ())
         one = earlier[place]
         if place > 0 or not (one.plan.fits and own.holds(_holding(rig, one))):
             one = _place(demand.name, demand.job, demand.context, own, planner)

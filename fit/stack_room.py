@@ -16,6 +16,7 @@ from fit.stack import context_bytes, opened_cards
 from gguf_tools.errors import InputError
 
 _HALVINGS = 6  # of the VRAM that later models may need
+MOST_OFFERS = 3
 
 Bytes = Mapping[str, int]  # by device
 
@@ -40,7 +41,10 @@ class Room:
         return replace(self, left=left)
 
     def holds(self, holding: Bytes) -> bool:
-        return all(size <= self.left[name] for name, size in holding.items())
+        return not self.lacks(holding)
+
+    def lacks(self, holding: Bytes) -> Bytes:
+        return {name: size - self.left[name] for name, size in holding.items() if size > self.left[name]}
 
     @property
     def vram_bytes(self) -> int:
@@ -54,6 +58,12 @@ class Room:
             left[gpu.name] = min(size, left[gpu.name])
             size -= max(0, left[gpu.name])
         return replace(self, left=left)
+
+    def smaller(self, lacking: Bytes, devices: Sequence[DeviceMemory]) -> "Room":
+        """Return what to offer next, after a launch on these devices was charged more than there is."""
+        if lacking.keys() - {use.name for use in devices}:  # a card that it only opens has no room for its context
+            return self.with_vram(0)
+        return self.without([{name: 2 * size for name, size in lacking.items()}])
 
     def offered_to(self, job: Job) -> Job:
         """Return the job on a rig that has only this room."""
@@ -70,6 +80,14 @@ class Room:
         return max(1, size)
 
 
+def on_whole_rig(offered: Job, whole: Job, *, pages: bool) -> Job:
+    """Return the job that a launch is charged for: the room kept for doubt grows with a device's size.
+
+    A model that `pages` from disk keeps to its share of RAM, since it would fill any.
+    """
+    return replace(offered, rig=replace(whole.rig, host=offered.rig.host) if pages else whole.rig)
+
+
 def holding_of(rig: Rig, job: Job, launch: Launch, devices: Sequence[DeviceMemory]) -> Bytes:
     """Return all that one process takes of the whole rig, with its contexts."""
     *cards, host = devices
@@ -80,7 +98,7 @@ def holding_of(rig: Rig, job: Job, launch: Launch, devices: Sequence[DeviceMemor
         if gpu.remote:  # a ggml-rpc-server has one client at a time (ggml-rpc.cpp, ggml_backend_rpc_start_server)
             beside = [other for other in rig.gpus if other.remote and other.remote.endpoint == gpu.remote.endpoint]
             holding |= {other.name: other.free_bytes + context_bytes(other) for other in beside}
-    return holding | {HOST: host.needed_bytes - host.allowance_bytes + host_allowance(rig.host.ram_bytes)}
+    return holding | {HOST: host.needed_bytes}
 
 
 @dataclass(frozen=True)
@@ -92,16 +110,30 @@ class Demand:
     context: int
     feedback: Feedback  # frozen
 
-    def lean_holding(self, room: Room) -> Bytes | None:
-        """Return what a launch with small buffers takes of the room, cards first, or None if none fits."""
-        job = room.offered_to(self.job)
-        try:
-            launch = any_fit(job, self.context, self.feedback)
-        except InputError:  # it asks for a lever that needs the cards
-            return None
-        if launch is None:
-            return None
-        return holding_of(room.rig, job, launch, device_memory(job, launch, self.feedback.expected(job, launch)))
+    def lean_holding(self, room: Room, cards: Room | None = None) -> Bytes | None:
+        """Return what a launch with small buffers takes of the room, cards first, or None if none fits.
+
+        `cards` is the part of the room where it may put tensors.
+        """
+        offer = cards or room
+        for _ in range(MOST_OFFERS):
+            job = offer.offered_to(self.job)
+            try:
+                launch = any_fit(job, self.context, self.feedback)
+            except InputError:  # it asks for a lever that needs the cards
+                return None
+            if launch is None:
+                return None
+            job = on_whole_rig(job, self.job, pages=self._devices(job, launch)[-1].paged_bytes > 0)
+            devices = self._devices(job, launch)
+            holding = holding_of(room.rig, job, launch, devices)
+            if room.holds(holding):
+                return holding
+            offer = offer.smaller(room.lacks(holding), devices)
+        return None
+
+    def _devices(self, job: Job, launch: Launch) -> tuple[DeviceMemory, ...]:
+        return device_memory(job, launch, self.feedback.expected(job, launch))
 
 
 def pack(demands: Sequence[Demand], room: Room, vram: int | None = None) -> list[Bytes] | None:
@@ -109,10 +141,8 @@ def pack(demands: Sequence[Demand], room: Room, vram: int | None = None) -> list
     offered = room if vram is None else room.with_vram(vram)
     holdings = []
     for demand in demands:
-        holding = demand.lean_holding(offered)
-        if holding and not room.holds(holding):  # no room for a context on a card that it only opens
-            holding = demand.lean_holding(offered.with_vram(0))
-        if not holding or not room.holds(holding):
+        holding = demand.lean_holding(room, offered)
+        if holding is None:
             return None
         holdings.append(holding)
         room, offered = room.without([holding]), offered.without([holding])

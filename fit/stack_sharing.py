@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fit.codes import Code
-from fit.costing import cost
+from fit.costing import cost, count_or_estimate
 from fit.explain import choice_findings, launch_findings
 from fit.findings import Finding
 from fit.hardware.numa import NumaChoice, choose_numa, reach
@@ -17,6 +17,7 @@ from fit.plan import Plan
 from fit.search.feedback import Feedback
 from fit.search.launches import has_weights_in_ram
 from fit.stack import Member, Stack
+from fit.stack_room import on_whole_rig
 
 _ABOUT_NUMA = (Code.NUMA_BIND, Code.NUMA_INTERLEAVE, Code.NUMA_BALANCING)
 
@@ -31,41 +32,32 @@ class Placed:
 
     def with_settings(self, settings: Settings) -> "Placed":
         """Return it with other settings, which must be ones that change no count."""
-        return self.costed(self.plan.job, settings)
-
-    def costed(self, job: Job, settings: Settings) -> "Placed":
         old = self.plan
-        new = cost(job, replace(old.launch, settings=settings), self.counts)
+        new = cost(old.job, replace(old.launch, settings=settings), self.counts)
         return replace(self, plan=replace(new, verified=old.verified, counted_by=old.counted_by, findings=old.findings))
 
-    def without_saved_conversations(self) -> "Placed":
-        """Return it with only the RAM for conversations that its request names."""
+    def as_charged(self, whole: Job) -> "Placed":
+        """Return it on the whole rig, with only the RAM for conversations that its request names."""
         plan = self.plan
-        settings = with_prompt_cache(plan.job, plan.launch.settings, self.counts, spare=0)
+        job = on_whole_rig(plan.job, whole, pages=plan.devices[-1].paged_bytes > 0).asking(
+            context=whole.request.context
+        )
+        counts = self.counts if self.counts.verified else count_or_estimate(job, plan.launch, None)
         reasons = set(_reasons(plan))
-        lean = self.with_settings(settings)
         kept = tuple(finding for finding in plan.findings if finding not in reasons)
-        return replace(lean, plan=replace(lean.plan, findings=kept))
+        moved = replace(self, plan=replace(plan, job=job, findings=kept), counts=counts)
+        return moved.with_settings(with_prompt_cache(job, plan.launch.settings, counts, spare=0))
 
 
-def shared_stack(rig: Rig, jobs: dict[str, Job], placed: Sequence[Placed]) -> Stack:
-    """Return the stack of these lean plans. `jobs` has each model's job on the whole rig, by its name."""
-    placed = [_on_whole_rig(one, job) for one, job in zip(placed, jobs.values(), strict=True)]
+def shared_stack(rig: Rig, names: Sequence[str], placed: Sequence[Placed]) -> Stack:
+    """Return the stack of these plans, which are as they are charged."""
     in_ram = sum(one.plan.devices[-1].needed_bytes for one in placed)
     first_card = rig.prefill_gpu(placed[0].plan.launch.placement.devices)
     numa = choose_numa(rig, rig.gpu(first_card) if first_card else None, in_ram)
     placed = _with_one_router(placed, numa)
     placed = _with_saved_conversations(placed, max(0, reach(rig.host, numa.policy).ram_bytes - in_ram))
-    members = tuple(Member(name, _explained(one.plan)) for name, one in zip(jobs, placed, strict=True))
+    members = tuple(Member(name, _explained(one.plan)) for name, one in zip(names, placed, strict=True))
     return Stack(rig, members, (_cores_finding(members, numa.cores), *numa.findings))
-
-
-def _on_whole_rig(placed: Placed, whole: Job) -> Placed:
-    """A model that pages from disk keeps to its share of RAM, since it would fill any."""
-    plan = placed.plan
-    rig = replace(whole.rig, host=plan.job.rig.host) if plan.devices[-1].paged_bytes else whole.rig
-    request = replace(plan.job.request, context=whole.request.context)
-    return placed.costed(replace(plan.job, rig=rig, request=request), plan.launch.settings)
 
 
 def _with_one_router(placed: Sequence[Placed], numa: NumaChoice) -> list[Placed]:
