@@ -16,6 +16,7 @@ from random import Random
 from typing import TypeVar
 
 from fit.hardware.rig import HOST
+from fit.memory.lazy_tables import lazy_bytes
 from fit.plan import Plan
 from fit.stack import CONTEXTS, Stack
 from fit.units import MIB
@@ -65,7 +66,8 @@ def ram_taken(plan: Plan, loaded: Load) -> int:
     """A launch on no card, or one that only llama-server can load, has no buffers here: the engine's count stands."""
     host = plan.devices[-1]
     counted = host.weights_bytes + host.cache_bytes + host.compute_bytes
-    buffers = loaded.buffers[HOST].total if HOST in loaded.buffers else counted
+    on_disk = lazy_bytes(plan.job)  # tables that are mapped, and read by rows
+    buffers = loaded.buffers[HOST].total - on_disk if HOST in loaded.buffers else counted
     return max(buffers, loaded.pinned) + host.extra_bytes + host.allowance_bytes
 
 

@@ -1,8 +1,14 @@
 """A stack behind llama-server's router, with real weights."""
 
+import os
+import re
+import shlex
 import shutil
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
@@ -134,3 +140,20 @@ def test_sixteen_clients_get_their_own_replies_and_conversations_are_kept(cli, s
             tokens = http.post("/v1/completions", json=story).json()["usage"]["prompt_tokens"]
     with serve("trio", "--keep-conversations") as server, server.http() as http:
         assert http.post("/v1/completions", json=story).json()["timings"]["cache_n"] == tokens - 1
+
+
+def test_the_walk_through_has_three_real_models_answer(cli, smollm, granite, llama_server, tmp_path, monkeypatch):
+    page = (Path(__file__).parent.parent / "docs" / "stacks.md").read_text()
+    blocks = dict(reversed(re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)))
+    monkeypatch.setenv("PATH", f"{llama_server.parent}{os.pathsep}{os.environ['PATH']}")
+    for name, model in {"granite": granite, "smollm": smollm, "minilm": bert_model("embedder")}.items():
+        (tmp_path / f"{name}.gguf").symlink_to(model)
+    *plans, serving = (shlex.split(line)[1:] for line in blocks["sh"].splitlines())
+    for arguments in plans:
+        result = cli(*arguments, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+    with serve(*serving[1:]) as server:
+        command = [sys.executable, "-c", blocks["python"].replace("http://127.0.0.1:8080/v1", server.url)]
+        result = subprocess.run(command, env={**os.environ, "NO_PROXY": "*"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert re.fullmatch(r"agent .*Paris.*\nquick .*Paris.*\nminilm 384\n", result.stdout, re.DOTALL)

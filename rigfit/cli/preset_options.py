@@ -50,7 +50,8 @@ class SaveOptions:
         earlier = edited or self._replaced(plan)
         plan = with_extra_flags(plan, earlier.launch.extra_args if earlier else (), self.extra_flags())
         sampling = {**earlier.sampling, **sampling} if earlier else sampling
-        return save_preset(self.save or "", plan, force=self.force, sampling=sampling, edits=edited and edited.path)
+        edits = edited.path if edited else None
+        return save_preset(self.save or "", plan, force=self.force, sampling=sampling, edits=edits)
 
     def _replaced(self, plan: Plan) -> "Preset | None":
         """Sampling and flags suit a model in any quant, but not another model."""

@@ -115,7 +115,7 @@ def card_changes(preset: Preset, now: Rig) -> list[str]:
         elif not is_same_model(found.card.name, gpu.card.name):
             changes.append(f"{gpu.name} was a {gpu.card.name}, and is now a {found.card.name}.")
     if absent:
-        changes.append(f"{_cards(absent)} {'are' if absent[1:] else 'is'} missing: the engine sees {_cards(now.gpus)}.")
+        changes.append(f"{_cards(absent)} {'are' if absent[1:] else 'is'} missing: llama.cpp sees {_cards(now.gpus)}.")
     nodes = {node.id for node in now.host.nodes} or {0}  # a machine with one node lists none
     if missing := set(preset.launch.settings.numa.nodes) - nodes:
         changes.append(f"NUMA node {min(missing)} is missing.")
