@@ -13,7 +13,7 @@ from fit.memory.kernels import Kernels, kernels_of
 from fit.memory.roles import DeviceRoles
 from fit.memory.scratch import companion_pool_bytes, converted_cache_bytes, pool_bytes, projector_pool_bytes
 from fit.memory.widths import widths
-from fit.units import F32, MIB, round_up
+from fit.units import F16, F32, MIB, round_up
 from gguf_tools.model import Model
 
 # Published logs of P100s and P40s leave 30 to 76 MiB beyond all that the engine allocates. This doubles that.
@@ -39,6 +39,7 @@ _PINNED_BYTES_PER_TABLE_BYTE = 512
 _REGROWN_ROWS = 2
 _REGROWN_ROWS_WITH_UPLOADS = 3  # uploaded weights leave larger holes
 _WIDEST_REGROWN_ROW = 64 * MIB
+_LARGEST_REGROWN_MASK = 256 * MIB  # beside long caches uploaded from RAM, two buffers grew by about 230 and 256 MiB
 
 # Another build needs another compute buffer: build 7880 takes 4089 MiB on Kimi's first P40, and the pinned one 2798.
 _OTHER_BUILD_SHARE = 0.5
@@ -140,8 +141,7 @@ def _real_load(job: Job, settings: Settings, roles: DeviceRoles, fusion: int | N
     (ggml_backend_sched_reserve_size). Later batches of odd sizes are laid out anew, and the buffer may grow again.
     """
     row = job.model.embedding_length * settings.ubatch_tokens * F32
-    rows = _REGROWN_ROWS_WITH_UPLOADS if roles.uploaded_weights else _REGROWN_ROWS
-    regrowth = rows * min(row, _WIDEST_REGROWN_ROW)
+    regrowth = _regrowth(settings, roles, row)
     if fusion is not None:  # virtual cards have reserved as a real load does, with fused kernels
         return max(0, fusion + regrowth)  # never under the count, since the user can turn fusion off
     growth = regrowth
@@ -153,6 +153,12 @@ def _real_load(job: Job, settings: Settings, roles: DeviceRoles, fusion: int | N
         # The kernel that weights and sums the experts' results cannot overwrite them (runtime/engine/dryrun/fusion.py).
         growth += max(1, job.model.experts_used) * row
     return growth
+
+
+def _regrowth(settings: Settings, roles: DeviceRoles, row: int) -> int:
+    rows = _REGROWN_ROWS_WITH_UPLOADS if roles.uploaded_weights else _REGROWN_ROWS
+    mask = settings.n_ctx_seq * settings.ubatch_tokens * F16 if roles.uploads_blocks else 0
+    return max(rows * min(row, _WIDEST_REGROWN_ROW), min(mask, _LARGEST_REGROWN_MASK))
 
 
 def _other_engine(job: Job, settings: Settings, gpu: Gpu, roles: DeviceRoles) -> int:
