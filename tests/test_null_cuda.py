@@ -1,5 +1,6 @@
 """Plans with the default allowance, loaded and worked to their full context on CUDA's own host code."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from fit.launch import Launch, Settings
 from fit.llamacpp.draft import with_drafting
 from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place
+from fit.llamacpp.tensor_split import tensor_placement, tensor_split_problem
 from fit.memory.allowance import allowance_by_cause
 from fit.memory.roles import roles_by_device
 from fit.placement import Rule
@@ -97,6 +99,16 @@ def test_a_compute_buffer_that_grows_under_work_has_the_room(counter):
     real = load(plan)
     assert real.peaks["CUDA0"] - real.pools["CUDA0"] > real.buffers["CUDA0"].total + 128 * MIB
     assert rooms(plan, real)[0].kept >= DRIVER_BYTES
+
+
+@pytest.mark.parametrize("shares", [(1, 1), (3, 1), (1, 1, 1), (55, 45), (1, 1, 1, 1)], ids=str)
+def test_tensor_split_of_qwen3_next_is_refused_where_the_engine_aborts(shares):
+    model = build(more_models()["qwen3next"], "Q4_K_M")
+    job = Job(model, rig_of(*[("H100", 80000)] * len(shares)), Request(verify=False))
+    placement = tensor_placement(model, [gpu.name for gpu in job.rig.gpus], shares)
+    launch = Launch(placement, Settings(512, 1, 1, split_mode="tensor"))
+    with pytest.raises(LoadError) if tensor_split_problem(model, launch, job.engine) else nullcontext():
+        load(assess(job, launch, None))
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -53,6 +53,7 @@ def tensor_split_launches(job: Job, settings: Settings, extra: Mapping[str, int]
         for trial in _trials(job, settings, group, extra or {}, cpu_moe, 0)
     ]
     fitting = list(dict.fromkeys(trial.launch for trial in trials if not trial.shortfall))
+    fitting = [launch for launch in fitting if not tensor_split_problem(job.model, launch, job.engine)]
     if fitting or not asked:
         return fitting
     if job.request.context == "max" and least < _ROOM_FOR_A_CONTEXT * sum(gpu.free_bytes for gpu in cards):

@@ -79,6 +79,16 @@ def tensor_split_problem(model: Model, launch: Launch, engine: Engine) -> str | 
         return "With tensor split, llama-server exits if the draft model is in RAM. Give it a card with -devd."
     if settings.moe_cache:
         return "The expert cache does not work with tensor split. Leave out one of the two."
+    if _parts_a_head_group(model, placement):
+        return "llama-server aborts when tensor split parts this model's groups of heads. Use 2, 4 or 8 equal shares."
     if cards := sorted(set(placement.moved.values()) - {HOST}):
         return f"With tensor split, llama-server aborts on an -ot rule that names {cards[0]}. Only =CPU rules work."
     return None
+
+
+def _parts_a_head_group(model: Model, placement: Placement) -> bool:
+    """On null CUDA, Qwen3-Next aborts (ggml-backend-meta.cpp) unless each share is a whole number of key heads."""
+    if model.architecture != "qwen3next":
+        return False
+    groups, shares = model.number("ssm.group_count"), card_shares(placement)
+    return not all(float(groups * share / sum(shares)).is_integer() for share in shares)
