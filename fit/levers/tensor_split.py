@@ -53,7 +53,6 @@ def tensor_split_launches(job: Job, settings: Settings, extra: Mapping[str, int]
         for trial in _trials(job, settings, group, extra or {}, cpu_moe, 0)
     ]
     fitting = list(dict.fromkeys(trial.launch for trial in trials if not trial.shortfall))
-    fitting = [launch for launch in fitting if not tensor_split_problem(job.model, launch, job.engine)]
     if fitting or not asked:
         return fitting
     if job.request.context == "max" and least < _ROOM_FOR_A_CONTEXT * sum(gpu.free_bytes for gpu in cards):
@@ -133,7 +132,13 @@ def _trials(
     speeds = [gpu.card.bandwidth_gbs for gpu in gpus]
     starts = [[1.0] * len(gpus)] if max(speeds) < _ALIKE * min(speeds) else [[1.0] * len(gpus), speeds]
     size = _weights_on_cards(job, cpu_moe)
-    return [_balanced(attempt, shares, size) for shares in starts]
+
+    def loads(trial: _Trial) -> bool:
+        return not tensor_split_problem(job.model, trial.launch, job.engine)
+
+    # A model that takes only some shares keeps the equal ones.
+    balanced = (_balanced(attempt, shares, size) for shares in starts)
+    return list(filter(loads, balanced)) or list(filter(loads, [attempt(starts[0])]))
 
 
 def _balanced(attempt: Callable[[Sequence[float]], _Trial], shares: Sequence[float], size: int) -> _Trial:
