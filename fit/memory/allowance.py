@@ -1,4 +1,11 @@
-"""What each GPU needs beyond the engine's count, cause by cause. docs/memory.md says how each is known."""
+"""What each GPU needs beyond the engine's count, cause by cause.
+
+docs/how-it-works.md lists the sizes.
+
+The scratch pool is large where a card has to convert a matrix for cuBLAS. With more than eight users or drafted tokens
+at once, a P100 or a V100 converts the whole output matrix. A P40 does the same with F16 and BF16 weights. Under tensor
+split a card converts only its slice.
+"""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache

@@ -136,7 +136,7 @@ class StdMap(Structure):
                 pending += node[2:4]
                 rows[node[4]] = node[5:]
         if len(rows) != self.count:
-            raise OSError("the engine was built with a C++ library whose maps rigfit cannot read")
+            raise OSError("llama-cpp-python was built with a C++ library whose maps rigfit cannot read")
         return rows
 
 

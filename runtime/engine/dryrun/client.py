@@ -128,12 +128,12 @@ class DryRunner:
             worker.stdin.flush()
         if not select.select([worker.stdout], [], [], self._timeout_s)[0]:
             self._stop()
-            raise NoCountError(f"the engine gave no answer in {self._timeout_s:g} s")
+            raise NoCountError(f"llama-cpp-python gave no answer in {self._timeout_s:g} s")
         if line := worker.stdout.readline():
             return line
         self._stop()
         failure = EngineAbortError if worker.returncode == -signal.SIGABRT else NoCountError
-        raise failure(f"the engine stopped during its dry run ({self._last_words() or worker.returncode})")
+        raise failure(f"llama-cpp-python stopped during its dry run ({self._last_words() or worker.returncode})")
 
     def _last_words(self) -> str:
         assert self._log
