@@ -31,6 +31,7 @@ class Code(StrEnum):
     FORK = "fork", "The llama-server is a fork of llama.cpp, which cannot count a plan."
     PART_ESTIMATED = "part-estimated", "The llama-server cannot count the draft or the projector, so that is estimated."
     CACHE_TYPE_ON_CPU = "cache-type-on-cpu", "With this cache type, this build computes attention on the CPU."
+    TYPE_ON_CPU = "type-on-cpu", "The cards cannot multiply weights of this type, so those run on the CPU."
     NO_FLASH_ATTENTION = "no-flash-attention", "The GPU has no flash attention kernel for this model's heads."
     FEW_CHECKPOINTS = "few-checkpoints", "There are few checkpoints, so a turn may read its whole prompt again."
     DRAFT_VOCABULARY = "draft-vocabulary", "The draft model's vocabulary differs from the model's, so it cannot draft."

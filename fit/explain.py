@@ -12,6 +12,7 @@ from fit.hardware.rpc import remote_findings
 from fit.launch import USUAL_UBATCH
 from fit.levers.findings import drafting_finding, lever_reasons
 from fit.llamacpp.draft import SpecType, drafts_mtp, spec_type_for
+from fit.llamacpp.fallback import multiplies
 from fit.memory.allowance import own_allowance
 from fit.memory.breakdown import Breakdown, Counts, EngineAbortError, NoCountError
 from fit.memory.budget import pinned_bytes
@@ -20,6 +21,7 @@ from fit.memory.host import saved_bytes
 from fit.memory.kv_cache import checkpoint_bytes
 from fit.memory.lazy_tables import lazy_tables
 from fit.memory.roles import roles_by_device
+from fit.memory.widths import is_block_matrix
 from fit.plan import Plan
 from fit.speed.workload import default_context
 from fit.units import show_shortfall, show_size
@@ -61,6 +63,7 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
     if 0 < job.model.context_length < settings.context // settings.streams and settings.streams == settings.n_parallel:
         message = f"The context is longer than the {job.model.context_length} tokens that the model was trained for."
         yield warning(Code.CONTEXT_BEYOND_TRAINING, f"{message} llama-server will not use the rest.")
+    yield from _refused_types(plan)
     yield from _lazy_table(plan)
     yield from _small_margin(plan)
     others = [name for name in plan.launch.placement.devices if not name.startswith("CUDA")]
@@ -71,6 +74,15 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
     yield from drafting_finding(plan)
     yield from remote_findings(job.rig, plan.launch.placement.devices)
     yield from job.rig.findings
+
+
+def _refused_types(plan: Plan) -> Iterator[Finding]:
+    gpus = plan.job.rig.gpus
+    kinds = {tensor.type for tensor in plan.job.model.tensors if is_block_matrix(tensor)}
+    refused = sorted(kind.name for kind in kinds if not any(multiplies(gpu.backend, kind) for gpu in gpus))
+    if gpus and refused:
+        message = f"These cards cannot multiply {' or '.join(refused)} weights, so those run on the CPU."
+        yield warning(Code.TYPE_ON_CPU, message, "Another quant of this model would run on the cards.")
 
 
 def _lazy_table(plan: Plan) -> Iterator[Finding]:

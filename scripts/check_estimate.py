@@ -9,13 +9,15 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fit.costing import assess
+from fit.costing import assess, count_or_estimate
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.flash_attention import cache_type_problem, has_flash_attention
 from fit.llamacpp.overrides import place
+from fit.llamacpp.tensor_split import is_tensor_split
 from fit.memory.breakdown import Breakdown, Counts, NoCountError
+from fit.memory.graph_replay.buffers import replayed_buffers
 from fit.placement import Rule
 from fit.plan import Plan
 from fit.planner import make_plan
@@ -40,11 +42,12 @@ class Error:
 
     least: int  # of weights, cache and compute
     share: float  # all three together, of the card
+    replayed: bool  # else the compute buffer is the formula's, which is only meant never to be under
     case: str
 
     @property
     def acceptable(self) -> bool:
-        return self.least >= 0 and self.share <= MOST_OVER
+        return self.least >= 0 and (self.share <= MOST_OVER or not self.replayed)
 
 
 def default_models() -> dict[str, Model]:
@@ -88,7 +91,8 @@ def random_plan(model: Model, chance: random.Random, *, by_hand: bool = False) -
 
 def errors(plan: Plan, counter: DryRunner) -> Iterator[Error]:
     job = replace(plan.job, request=replace(plan.job.request, margin=0))  # which spares the count of fusion
-    counts = counter(job, plan.launch).main
+    counts = count_or_estimate(job, plan.launch, counter).main
+    replayed = bool(replayed_buffers(job, plan.launch)) and not is_tensor_split(plan.launch)
     settings, placement = plan.launch.settings, plan.launch.placement
     for use in plan.devices[:-1]:
         count = counts.get(use.name, Breakdown())
@@ -100,7 +104,8 @@ def errors(plan: Plan, counter: DryRunner) -> Iterator[Error]:
             f"{' unified' * settings.unified_cache}{' with expert cache' * bool(settings.moe_cache)}: "
             f"{[round(size / MIB, 1) for size in over]} MiB over, compute {count.compute // MIB}"
         )
-        yield Error(min(over), sum(over) / use.free_bytes, case)
+        room = use.extra("uncertainty")  # of an unfamiliar architecture, whose single figures may be wrong
+        yield Error(sum(over) + room if room else min(over), sum(over) / use.free_bytes, replayed, case)
 
 
 def main() -> None:

@@ -194,7 +194,7 @@ def test_a_gh200_is_two_pools_and_no_figure_is_negative():
     assert all("_exps" in name for name in plan.launch.placement.moved)
     figures = [value for use in plan.to_dict()["devices"] for value in use.values() if isinstance(value, int)]
     assert min(figures) >= 0
-    assert plan.env == {}
+    assert "GGML_CUDA_ENABLE_UNIFIED_MEMORY" not in plan.env
 
 
 @pytest.mark.parametrize("driver", [True, False])

@@ -45,13 +45,14 @@ def test_replayed_flags_give_the_planned_placement_within_budget(seed):
     chance = random.Random(seed)
     model = random_model(chance)
     rig = rig_of(*random_cards(chance, model, 6))
-    plan = estimated(model, rig, goal=chance.choice(list(Goal)), context=chance.choice((2048, 32768)))
+    goal, context = chance.choice(list(Goal)), chance.choice((2048, 32768))
+    plan = estimated(model, rig, goal=goal, context=context, split_mode="layer")
     assert plan.fits
     found = replay(plan.argv, model)
     assert found == {tensor.name: plan.launch.placement.device_of(tensor) for tensor in model.tensors}
     loaded = Counter()
     for tensor in model.tensors:
-        if tensor.layer is None or not model.layers[tensor.layer].nextn:
+        if tensor.layer is None or "draft-mtp" in plan.argv or not model.layers[tensor.layer].nextn:
             loaded[found[tensor.name]] += tensor.size
     if model.tied_output and found["output_norm.weight"] != HOST:
         loaded[found["output_norm.weight"]] += model.by_name["token_embd.weight"].size
@@ -99,8 +100,9 @@ def test_the_same_input_gives_the_same_plan_in_every_process(cli):
 
 def test_an_older_server_gets_its_own_spelling_and_a_whole_ubatch_of_logits():
     model, rig = example("qwen3-30b"), rig_of(("RTX 3060", 11800))
-    new = estimated(model, rig, moe_cache=0)
-    old = make_plan(Job(model, rig, Request(verify=False), Engine(flags=frozenset({"--no-mmap", "--fit"}))), None)
+    new = estimated(model, rig, moe_cache=0, ubatch=512)
+    engine = Engine(flags=frozenset({"--no-mmap", "--fit"}))
+    old = make_plan(Job(model, rig, Request(verify=False, ubatch=512), engine), None)
     assert flag(new.argv, "--load-mode") == "none"
     assert "--no-mmap" in old.argv
     assert not {"--load-mode", "--cache-ram", "--moe-cache-mib"} & set(old.argv)

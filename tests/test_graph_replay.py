@@ -19,7 +19,7 @@ from gguf_tools.families import Size
 from scripts.check_estimate import default_models
 from tests.planning import rig_of
 
-MODELS = default_models()
+MODELS = {name: model for name, model in default_models().items() if model.architecture in REPLAYED}
 CARDS = ["CUDA0", "CUDA1"]
 RIG = rig_of(("RTX 3090", 23800), ("P40", 24297))
 

@@ -69,7 +69,7 @@ def furnish(folder):
     sizes = {"block_count": 1, "context_length": 4096, "embedding_length": 256, "attention.head_count": 2}
     tensors = {"token_embd.weight": (256, 256), "blk.0.attn_q.weight": (256, 256)}
     write_gguf(folder / "unfamiliar.gguf", "falcon", {f"falcon.{key}": size for key, size in sizes.items()}, tensors)
-    (folder / "launch.sh").write_text("llama-server -m example:gpt-oss-20b -c 4096 -ngl 99 -ot exps=CPU\n")
+    (folder / "launch.sh").write_text("llama-server -m example:gpt-oss-20b -c 65536 -ngl 99 -ot exps=CPU\n")
 
 
 def without_its_model(sample, folder):

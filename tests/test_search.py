@@ -198,3 +198,10 @@ def test_a_little_more_memory_does_not_tempt_a_card_to_cut_chains():
     rigs = (rig_of(("RTX 4090", mib), *others) for mib in range(22000, 24000, 128))
     speeds = [estimated(model, rig, context=16384, goal=Goal.DECODE).speed.decode_tps for rig in rigs]
     assert all(speed >= 0.99 * best for speed, best in zip(speeds, itertools.accumulate(speeds, max), strict=True))
+
+
+def test_weights_that_the_card_cannot_multiply_stay_in_ram_and_it_says_why():
+    plan = estimated(example("llama-3-8b:TQ2_0"), rig_of(RTX_3090))
+    ternary = [tensor for tensor in plan.job.model.tensors if tensor.type.name == "TQ2_0"]
+    assert {plan.launch.placement.device_of(tensor) for tensor in ternary} == {HOST}
+    assert "type-on-cpu" in codes(plan)

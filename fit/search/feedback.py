@@ -11,10 +11,12 @@ from fit.llamacpp.draft import drafter_of
 from fit.memory.breakdown import Breakdown, Counts, NoCountError
 from fit.memory.budget import device_memory
 from fit.memory.estimate import expected_counts, with_doubt
+from fit.memory.graph_replay.buffers import is_replayed
 from fit.units import MIB
 from gguf_tools.model import Model
 
 _CACHE_TOLERANCE = 0.01
+_OF_FORMULA = 0.5
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,9 @@ class Feedback:
         counts = self._estimate(job, launch)
         if self._counter is None:
             return with_doubt(job, launch, counts)
+        by_formula = launch.placement.devices and not is_replayed(job.model, launch.settings)
+        if self.asks_engine and by_formula and not self._has_counted_like(launch):
+            return _hopeful(counts)
         if self._samples:
             counts = self._corrected(launch, counts)
         if self._cautious:
@@ -101,6 +106,10 @@ class Feedback:
     def fusion(self, settings: Settings) -> Mapping[str, int]:
         """Return what fused kernels are expected to add on each card, where the engine has counted that."""
         return _fusion(self._samples[-1], settings) if self._samples else {}
+
+    def _has_counted_like(self, launch: Launch) -> bool:
+        on_cards = (sample.launch for sample in self._samples if sample.launch.placement.devices)
+        return any(drafter_of(other.settings) == drafter_of(launch.settings) for other in on_cards)
 
     def _estimate(self, job: Job, launch: Launch) -> Counts:
         key = (job.draft, launch)
@@ -131,6 +140,15 @@ class Feedback:
             return row
         blocks = launch.placement.layer_devices[:-1].count(device)
         return replace(row, cache=self.cache.applied(row.cache, blocks, launch.settings))
+
+
+def _hopeful(counts: Counts) -> Counts:
+    """Return less than the formula's generous buffers, so that it rules out nothing that the engine has not seen."""
+
+    def lowered(rows: Mapping[str, Breakdown]) -> dict[str, Breakdown]:
+        return {name: replace(row, compute=int(_OF_FORMULA * row.compute)) for name, row in rows.items()}
+
+    return replace(counts, main=lowered(counts.main), draft=lowered(counts.draft))
 
 
 def _fusion(sample: _Sample, settings: Settings) -> dict[str, int]:

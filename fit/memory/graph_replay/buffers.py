@@ -3,7 +3,7 @@
 from collections import Counter
 
 from fit.job import Job
-from fit.launch import Launch
+from fit.launch import Launch, Settings
 from fit.llamacpp.draft import drafts_mtp
 from fit.llamacpp.limits import GPU_ALIGNMENT
 from fit.llamacpp.offload import prompt_device
@@ -13,6 +13,7 @@ from fit.memory.graph_replay.blocks import build_graph
 from fit.memory.graph_replay.builder import GraphBuilder, UnknownGraphError
 from fit.memory.graph_replay.scheduler import schedule
 from fit.units import round_up
+from gguf_tools.model import Model
 
 # Those that were held against the engine's count at full size (docs/benchmarks.md).
 # fmt: off
@@ -24,11 +25,16 @@ REPLAYED = frozenset({
 # fmt: on
 
 
+def is_replayed(model: Model, settings: Settings) -> bool:
+    """Return whether the graph of this architecture, with these settings, is one that is known here."""
+    unusual = drafts_mtp(settings) or settings.rollback_tokens or settings.embeddings or not settings.offload_cache
+    return not unusual and bool(settings.flash_attention) and model.architecture in REPLAYED
+
+
 def replayed_buffers(job: Job, launch: Launch) -> dict[str, int]:
     """Return each card's compute buffer, or nothing if the engine would build a graph that is not known here."""
     settings, cards = launch.settings, launch.placement.devices
-    unusual = drafts_mtp(settings) or settings.rollback_tokens or settings.embeddings or not settings.offload_cache
-    if unusual or not (cards and settings.flash_attention and job.model.architecture in REPLAYED):
+    if not (cards and is_replayed(job.model, settings)):
         return {}
     prompts_on = prompt_device(job.rig, cards, settings, settings.ubatch_tokens)
     graph = GraphBuilder(job.model, launch, prompts_on, round_up(settings.ubatch_tokens, settings.n_parallel))
