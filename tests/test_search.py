@@ -14,6 +14,7 @@ from fit.search.choices import base_settings
 from fit.search.feedback import Feedback
 from fit.units import GIB, MIB
 from gguf_tools.model import Role
+from gguf_tools.types import type_named
 from lab.jobs import estimated, example, random_cards, random_model, rig_of
 from lab.search_trials import against_exhaustive, along_sweep, growing_rigs, seconds, small_case
 from tests.planning import codes
@@ -201,7 +202,9 @@ def test_a_little_more_memory_does_not_tempt_a_card_to_cut_chains():
 
 
 def test_weights_that_the_card_cannot_multiply_stay_in_ram_and_it_says_why():
-    plan = estimated(example("llama-3-8b:TQ2_0"), rig_of(RTX_3090))
-    ternary = [tensor for tensor in plan.job.model.tensors if tensor.type.name == "TQ2_0"]
+    model = example("llama-3-8b")
+    ternary = [replace(one, type=type_named("TQ2_0")) for one in model.tensors if one.role is Role.FEED_FORWARD]
+    others = [one for one in model.tensors if one.role is not Role.FEED_FORWARD]
+    plan = estimated(replace(model, tensors=(*others, *ternary)), rig_of(RTX_3090))
     assert {plan.launch.placement.device_of(tensor) for tensor in ternary} == {HOST}
     assert "type-on-cpu" in codes(plan)
