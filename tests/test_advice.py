@@ -1,8 +1,12 @@
 """What to change, and what a long context is like."""
 
 import json
+import os
+import pty
 import random
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -88,3 +92,12 @@ def test_a_shortfall_adds_up_as_printed(short):
     needs, has, lacks = (float(text.split()[0]) for text in show_shortfall(free + short, free))
     assert lacks > 0
     assert needs == pytest.approx(has + lacks)
+
+
+def test_a_slow_answer_shows_progress_on_a_terminal_and_none_on_stdout():
+    program = "import time; from rigfit.views.progress import progress\nwith progress('Planning'): time.sleep(1)"
+    leader, follower = pty.openpty()
+    env = os.environ | {"TERM": "xterm"}
+    result = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=follower, env=env)
+    assert b"Planning" in os.read(leader, 1 << 16)
+    assert result.stdout == b""

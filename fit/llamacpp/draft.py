@@ -10,7 +10,6 @@ from fit.placement import Placement, split_layers
 from gguf_tools.drafters import DrafterKind, drafter_kind
 from gguf_tools.model import Model
 
-DRAFT_TOKENS = 3  # the default of --spec-draft-n-max (common/common.h)
 # Longer drafts were faster only on code, in the published sweeps. Neighbours differ by less than the text does.
 _LENGTHS_TO_TRY = (1, 2, 3, 4)
 _DFLASH_BLOCK = 16  # if the file does not say

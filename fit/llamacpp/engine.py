@@ -73,12 +73,6 @@ class Engine:
             return self.has_expert_cache  # which came later
         return self._build_number > _LAST_BUILD_WITH_FEW_CACHE_TYPES
 
-    def managed_memory_is_on(self, value: str | None) -> bool:
-        """Return whether this value of MANAGED_MEMORY turns it on. Builds up to August 2026 take any value for on."""
-        if value is None:
-            return False
-        return value != "0" or not self.has_expert_cache  # which came later
-
     @property
     def is_pinned(self) -> bool:
         """Whether it is the llama.cpp that counts on virtual cards, or no program in particular."""

@@ -60,7 +60,6 @@ class Command:
     model: str | None  # as `open_model` takes it
     settings: Settings  # but for what depends on the model or the rig, which `launch_of` fills in
     context: int | None  # 0: the model's own
-    slots_given: bool
     threads: int | None  # 0: every logical CPU
     batch_threads: int | None
     gpu_layers: int | None  # negative: all
@@ -110,7 +109,6 @@ def _command(values: Values, variables: Mapping[str, str], engine: Engine) -> Co
         model=_source(values, "--hf-repo", "--hf-file", "--model-url", "--model"),
         settings=settings,
         context=_context(values, settings),
-        slots_given=(values.number("--parallel", least=-1) or -1) > 0,
         threads=_threads(values, "--threads"),
         batch_threads=_threads(values, "--threads-batch"),
         gpu_layers=_gpu_layers(values, "--gpu-layers"),

@@ -14,7 +14,7 @@ from gguf_tools.errors import InputError
 
 # The engine's defaults (common/common.h, tools/server/server.cpp).
 _AUTO_SLOTS = 4
-_DRAFT_TOKENS = 3
+_DRAFT_TOKENS = 3  # the default of --spec-draft-n-max (common/common.h)
 
 
 def read_settings(values: Values, variables: Mapping[str, str], *, has_draft_model: bool) -> Settings:

@@ -12,17 +12,15 @@ class Widths:
     """How many numbers a token has in each kind of step."""
 
     feed_forward: Mapping[str, int]  # by matrix: on a device that multiplies by it
-    matrix_side: int  # the longest row that a matrix takes in, over all the experts that a token uses
     recurrent: int
     mixing_bytes: int  # the largest attention or recurrent matrix
 
 
 @lru_cache(maxsize=32)
 def widths(model: Model) -> Widths:
-    feed_forward, side, recurrent, mixing = {}, 0, 0, 0
+    feed_forward, recurrent, mixing = {}, 0, 0
     for tensor in filter(is_block_matrix, model.tensors):
         used = model.experts_used if tensor.role is Role.EXPERT else 1
-        side = max(side, used * tensor.shape[0])
         if tensor.role in (Role.EXPERT, Role.FEED_FORWARD, Role.SHARED_EXPERT):
             down = "_down" in tensor.name
             inner = tensor.shape[0] if down else tensor.shape[1] // (2 if "gate_up" in tensor.name else 1)
@@ -35,7 +33,7 @@ def widths(model: Model) -> Widths:
             mixing = max(mixing, tensor.size)
             if tensor.layer is not None and tensor.layer < len(model.layers) and model.layers[tensor.layer].state_bytes:
                 recurrent = max(recurrent, *tensor.shape[:2])
-    return Widths(feed_forward, side, recurrent, mixing)
+    return Widths(feed_forward, recurrent, mixing)
 
 
 @lru_cache(maxsize=32)

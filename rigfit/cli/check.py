@@ -14,6 +14,7 @@ from gguf_tools.errors import InputError
 from rigfit.cli.options import Json, LlamaServer, RequestOptions, RigOptions, ShellOption, grouped
 from rigfit.views.console import print_json
 from rigfit.views.plan import SYSTEM_SHELL
+from rigfit.views.progress import progress
 from runtime.engine.llama_server import find_llama_server, read_engine
 
 _OWN_OPTIONS = ("--ctx", "--goal", "--depth", "--acceptance", "--margin", "--no-verify")
@@ -84,16 +85,18 @@ def _check(
         return replace(rig, rpc=list(dict.fromkeys([*servers, *(rig.rpc or ())]))).resolve(llama_server)
 
     stand_ins = StandIns(*_stand_ins(model or (), [server.name for server in launches.servers], entry))
-    verdict = check(launches, find_rig, read_engine(find_llama_server(llama_server)), wishes, stand_ins)
-    checked, *others = verdict.checks
+    with progress("Checking"):
+        verdict = check(launches, find_rig, read_engine(find_llama_server(llama_server)), wishes, stand_ins)
+        checked, *others = verdict.checks
+        offer = None if others else improve(checked)
     if others and as_json:
         print_json(several_json(verdict))
     elif others:
         show_several(verdict, explain=explain)
     elif as_json:
-        print_json(command_json(checked, improve(checked), shell or SYSTEM_SHELL))
+        print_json(command_json(checked, offer, shell or SYSTEM_SHELL))
     else:
-        show_check(checked, improve(checked), explain=explain, shell=shell or SYSTEM_SHELL)
+        show_check(checked, offer, explain=explain, shell=shell or SYSTEM_SHELL)
     raise typer.Exit(0 if verdict.fits else 1)
 
 

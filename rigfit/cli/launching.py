@@ -15,6 +15,7 @@ from gguf_tools.errors import InputError
 from rigfit.cli.options import RequestOptions, RigOptions
 from rigfit.views.download import download_with_progress
 from rigfit.views.plan import show_plan
+from rigfit.views.progress import progress
 from rigfit.views.serve import show_findings
 from runtime.launch import EngineChoice, Launchable, Wanted, prepare_launch, with_files_on_disk
 from runtime.presets.folder import names_preset
@@ -84,7 +85,8 @@ def exit_on_signals(status: Callable[[int], int]) -> Iterator[None]:
 
 def ready_to_launch(wanted: Wanted, *, python_first: bool = False, needs_replies: bool = False) -> Launchable:
     """Return a plan that fits, with its files on disk. Show one that does not fit, and exit."""
-    launchable = prepare_launch(wanted, python_first=python_first)
+    with progress("Planning"):
+        launchable = prepare_launch(wanted, python_first=python_first)
     plan = launchable.plan
     if needs_replies and plan.launch.settings.embeddings:
         raise InputError(f"{plan.job.model.name} gives embeddings or scores, and no replies. Use `rigfit serve`.")
