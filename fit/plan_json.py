@@ -41,6 +41,7 @@ def device_json(use: DeviceMemory, layers: int) -> dict[str, object]:
     - `state_in_transit_bytes`: one conversation, for an older llama-server that saves before it makes room.
     - `scores_bytes`: logits.
     - `shared_with_gpu_bytes`: all that a GPU without memory of its own takes from RAM.
+    - `cuda_contexts_bytes`: in a stack's totals, what a card gives to its second and later processes.
     - `uncertainty_bytes`: room for error in an estimate.
     - `paged_bytes`: weights that are read from disk as they are needed, with --allow-disk.
     - `spare_bytes`, `shortfall_bytes`: what is left over, and what is lacking. Neither is ever negative.

@@ -5,7 +5,12 @@ from fit.stack import Stack
 
 
 def stack_json(stack: Stack) -> dict[str, object]:
-    """Return what `--json` prints for several models. The totals name each card as the rig does."""
+    """Return what `--json` prints for several models. The totals name each card as the rig does.
+
+    - `fits`, `verified`: of all the models together.
+    - `models`: each one's plan, with its `name`.
+    - `devices`: the totals.
+    """
     return {
         "format": FORMAT,
         "fits": stack.fits,

@@ -10,6 +10,8 @@ import pytest
 
 import rigfit
 from fit.request_options import REQUEST_OPTIONS
+from runtime.presets.schema import DeviceTable, ModelTable, OutcomeTable, PlacementTable, PresetFile
+from runtime.presets.stack_file import StackFile
 from runtime.rigs.rigfile.schema import GpuTable, HostTable, NodeTable, RigTable
 from scripts.docs.commands import commands
 from scripts.docs.console import ROOT, pages_with_commands, with_output
@@ -20,6 +22,8 @@ STALE = "run: python -m scripts.write_docs"
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")]
 RIG = ("--gpu", "RTX 3090", "--ram", "64GB", "--no-verify")
 PLAN = ("A plan", "A device", "A speed")
+RIG_TABLES = (RigTable, HostTable, NodeTable, GpuTable)
+PRESET_TABLES = (PresetFile, ModelTable, PlacementTable, OutcomeTable, DeviceTable, StackFile)
 NAMED_BY_DATA = {"env", "metadata", "sampling"}  # their keys are variables, a header's keys or samplers
 GROUPED_BY_DATA = {"types", "roles"}
 
@@ -91,7 +95,14 @@ def test_every_json_key_of_a_local_model_is_listed(cli, tiny_model, command, opt
     assert unlisted_keys(result, [command]) == set()
 
 
-@pytest.mark.parametrize("table", [RigTable, HostTable, NodeTable, GpuTable])
+def test_every_json_key_of_a_stack_and_of_presets_is_listed(cli):
+    models = ("example:llama-3-8b", "example:gpt-oss-20b")
+    assert unlisted_keys(cli("plan", *models, *RIG, "--save", "two", "--json"), ("A stack", *PLAN)) == set()
+    assert unlisted_keys(cli("preset", "show", "two", "--json"), ("preset", "A stack", *PLAN)) == set()
+    assert unlisted_keys(cli("preset", "list", "--json"), ["preset"]) == set()
+
+
+@pytest.mark.parametrize("table", RIG_TABLES + PRESET_TABLES)
 def test_every_key_of_a_file_is_listed(table):
     keys = {field.alias or name for name, field in table.model_fields.items()}
     assert keys - quoted_words(table.__doc__) == set()

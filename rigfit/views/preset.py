@@ -51,7 +51,14 @@ def preset_json(preset: Stored, result: Plan | Stack) -> dict[str, object]:
 
 
 def listing_json(folder: Path, presets: Mapping[str, Stored | str]) -> dict[str, object]:
-    """A preset that cannot be read is given as the reason."""
+    """Return what `rigfit preset list --json` prints. A preset that cannot be read is given as the reason.
+
+    - `folder`: where presets are saved.
+    - `presets`: each has `name`, `path`, `model`, `context`, `gpus`, `sampling` and `extra_flags`. A stack has `name`,
+      `path` and such a list of `models`. One that cannot be read has `name` and `error`.
+
+    `preset show` prints a plan or a stack, with that same summary as `preset`.
+    """
     entries = [{"name": name, "error": it} if isinstance(it, str) else _summary(it) for name, it in presets.items()]
     return {"format": 1, "folder": str(folder), "presets": entries}
 

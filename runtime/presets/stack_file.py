@@ -22,6 +22,15 @@ _SHARED_KEYS = ("format", "rig")
 
 
 class StackFile(Table):
+    """A whole stack.
+
+    A stack is saved among the presets.
+
+    - `format`: 1.
+    - `rig`: as in a rig file, for all of the models.
+    - `models`: one `[[models]]` table for each, with its `name` and the other tables of a preset.
+    """
+
     format: int
     rig: dict[str, Any]
     models: Annotated[tuple[dict[str, Any], ...], Field(min_length=1, max_length=MOST_MODELS)]

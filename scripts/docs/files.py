@@ -13,6 +13,8 @@ from gguf_tools.examples import EXAMPLES, QUANTS
 from runtime import paths
 from runtime.models import copies, download, headers, opening, sidecars, stores, text_rates
 from runtime.presets.flags import SAFE_FLAGS
+from runtime.presets.schema import DeviceTable, ModelTable, OutcomeTable, PlacementTable, PresetFile
+from runtime.presets.stack_file import StackFile
 from runtime.rigs import calibration
 from runtime.rigs.rigfile.schema import GpuTable, HostTable, NodeTable, RigTable
 from scripts.docs.markdown import code_list, details, page, table
@@ -73,7 +75,10 @@ def _rigs() -> Iterator[str]:
 
 
 def _presets() -> Iterator[str]:
-    yield "## Presets"
+    yield from ("## Presets", details(PresetFile))
+    yield from ("### `[model]`", details(ModelTable))
+    yield from ("### `[placement]`", details(PlacementTable))
+    yield from ("### `[outcome]`", details(OutcomeTable, DeviceTable))
     yield from ("### `[request]`", _keys("rigfit's option", [(row, row.flag) for row in REQUEST_OPTIONS]))
     yield from ("### `[settings]`", _keys("llama-server's flag", [(row, row.flag or row.variable) for row in SETTINGS]))
     yield from ("### `[sampling]`", _keys("rigfit's option", [(row, row.option) for row in SAMPLERS]))
@@ -95,6 +100,8 @@ def files_page() -> str:
         details(read_args),
         *_rigs(),
         *_presets(),
+        "## Stacks",
+        details(StackFile),
         "## Calibrations",
         details(calibration),
         "## Measured acceptance and hit rates",

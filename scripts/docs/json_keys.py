@@ -4,9 +4,11 @@ from fit.check.verdict_json import command_json, several_json
 from fit.findings import Finding
 from fit.plan import Plan
 from fit.plan_json import device_json, speed_json
+from fit.stack_json import stack_json
 from gguf_tools.summary import summarize
 from rigfit.cli import compare, download, upgrades
 from rigfit.views.doctor import doctor_json
+from rigfit.views.preset import listing_json
 from rigfit.views.rig import rig_json
 from runtime.bench.report import Report
 from runtime.models.inventory import Inventory
@@ -20,6 +22,8 @@ SECTIONS = {
     "A plan": details(Plan.to_dict),
     "A device": details(device_json),
     "A speed": details(speed_json),
+    "A stack": details(stack_json),
+    "preset": details(listing_json),
     "check": details(command_json, several_json),
     "compare": details(compare),
     "upgrades": details(upgrades),

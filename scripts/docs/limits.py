@@ -12,6 +12,7 @@ from runtime import userfile
 from runtime.engine import server_counter
 from runtime.engine.dryrun import client
 from runtime.models import http
+from runtime.presets import stack
 from runtime.serve.conversations import store
 from runtime.serve.python_server.guards import MOST_BODY_BYTES
 from scripts.docs.markdown import code_list, page, table
@@ -45,6 +46,7 @@ _LIMITS: dict[str, dict[str, int | str]] = {
         "A rig file or a preset": exact_size(userfile.MAX_BYTES),
         "Cards in a rig": MAX_CARDS,
         "Cards that one plan uses": MOST_CARDS,
+        "Models in a stack": stack.MOST_MODELS,
         "Tokens of context": MAX_CONTEXT,
         "Conversations at once": MOST_SLOTS,
         "`-ot` rules": MOST_RULES,
