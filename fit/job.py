@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fit.engine import Engine
 from fit.hardware.rig import Rig
 from fit.launch import Settings
-from fit.llamacpp.engine import Engine
 from fit.request import Request
 from fit.text_rates import TextRates
 from gguf_tools.model import Model

@@ -3,29 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from fit.hardware.numa import NumaPolicy
 from fit.hardware.rig import HOST
 from fit.placement import Placement
 from fit.units import round_up
 
 CELL_STEP = 256  # llama-context.cpp pads every context to this
 USUAL_UBATCH = 512  # llama-server's default
-
-
-@dataclass(frozen=True)
-class NumaPolicy:
-    memory: Literal["default", "bind", "interleave"] = "default"
-    nodes: tuple[int, ...] = ()
-    engine_mode: str | None = None  # the value of `--numa`
-
-    @property
-    def prefix(self) -> tuple[str, ...]:
-        """The command that goes before llama-server's."""
-        nodes = ",".join(map(str, self.nodes)) or "all"
-        if self.memory == "bind":
-            return ("numactl", f"--cpunodebind={nodes}", f"--membind={nodes}")
-        if self.memory == "interleave":
-            return ("numactl", f"--interleave={nodes}")
-        return ()
+_NO_POLICY = NumaPolicy()
 
 
 @dataclass(frozen=True)
@@ -43,7 +28,7 @@ class Settings:
     ubatch: int = 512
     flash_attention: bool | None = True  # None: `-fa auto`
     load_mode: str = "mmap"  # a value of `--load-mode`
-    numa: NumaPolicy = NumaPolicy()
+    numa: NumaPolicy = _NO_POLICY
     moe_cache: int = 0  # bytes, a whole number of MiB
     moe_cpu_share: float = 0.0
     prompt_cache: int = 0  # `--cache-ram` in bytes, a whole number of MiB; negative: no limit

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from fit.engine import MANAGED_MEMORY
 from fit.findings import Finding
 from fit.hardware.rpc import worker_commands
 from fit.job import Job
 from fit.launch import Launch
-from fit.llamacpp.engine import MANAGED_MEMORY
 from fit.llamacpp.settings import variables_for
 from fit.llamacpp.write_args import server_argv
 from fit.memory.breakdown import DeviceMemory

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from random import Random
 
+from fit.engine import Engine
 from fit.job import Job
 from fit.llamacpp.draft import runs_mtp
-from fit.llamacpp.engine import Engine
 from fit.plan import Plan
 from fit.request import Goal, Request
 from fit.units import MIB

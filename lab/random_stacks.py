@@ -3,9 +3,9 @@
 import contextlib
 from random import Random
 
+from fit.engine import Engine
 from fit.hardware.rig import Rig
 from fit.job import Job
-from fit.llamacpp.engine import Engine
 from fit.request import Goal, Request
 from fit.units import GIB
 from gguf_tools.errors import InputError

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from fit.llamacpp.engine import Engine
+from fit.engine import Engine
 from fit.plan import Plan
 from fit.request import Request
 from fit.request_options import request_with

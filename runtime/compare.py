@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from fit.codes import Code
 from fit.compare import MIN_SPEEDS, Compared, Comparison, compared
+from fit.engine import Engine
 from fit.findings import warning
 from fit.hardware.rig import Rig
 from fit.job import Job
-from fit.llamacpp.engine import Engine
 from fit.request import Request
 from gguf_tools.errors import InputError
 from runtime.models.opening import list_models, open_model

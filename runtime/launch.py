@@ -6,9 +6,9 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
+from fit.engine import Engine
 from fit.findings import Finding
 from fit.hardware.rig import Rig
-from fit.llamacpp.engine import Engine
 from fit.plan import Plan
 from fit.request import Request
 from gguf_tools.errors import EngineError, InputError

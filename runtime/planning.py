@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from fit.codes import Code
 from fit.costing import MemoryCounter, assess
+from fit.engine import Engine
 from fit.findings import Finding
 from fit.hardware.description import Description
 from fit.hardware.rig import Rig
 from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.draft import SpecType, runs_mtp, spec_type_for
-from fit.llamacpp.engine import Engine
 from fit.plan import Plan
 from fit.planner import make_plan
 from fit.request import Request

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from fit.llamacpp.engine import Engine
+from fit.engine import Engine
 from fit.request import Goal, Request
 from runtime.planning import plan_job, prepare_job
 from runtime.presets.store import write_preset

@@ -4,7 +4,7 @@ import posixpath
 
 from fit.check.files.launch_file import read_launch_file, read_words
 from fit.check.process_command import command_of
-from fit.llamacpp.engine import Engine
+from fit.engine import Engine
 from fit.request import Request
 from gguf_tools.errors import InputError
 from runtime.check.judging import check

@@ -13,11 +13,11 @@ from concurrent.futures import ProcessPoolExecutor
 import gguf
 import numpy as np
 
+from fit.engine import Engine
 from fit.hardware.catalogue import find_card
 from fit.hardware.rig import HOST, Gpu, Host, Rig
 from fit.job import Job
 from fit.launch import Launch, Settings
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place
 from fit.plan import Plan
 from fit.request import Request

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fit.llamacpp.engine import Engine
+from fit.engine import Engine
 from fit.llamacpp.overrides import place
 from fit.placement import Rule
 from fit.request import Request

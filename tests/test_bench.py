@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from fit.hardware.numa import NumaPolicy
 from fit.hardware.rig import Calibration, NumaNode
-from fit.launch import NumaPolicy
 from fit.units import GIB, MIB
 from runtime.bench.calibrate import calibrated, shortfalls
 from runtime.bench.changes import Change, changed, changes_to_try

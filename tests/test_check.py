@@ -12,8 +12,9 @@ from gguf_tools import families
 from gguf_tools.builder import build
 from gguf_tools.errors import InputError
 from gguf_tools.skeleton import write_skeleton
+from lab.jobs import rig_of
 from tests.launches import checked_words
-from tests.planning import codes, flag, rig_of
+from tests.planning import codes, flag
 
 SCRIPT = Path(__file__).parent.parent / "examples" / "kimi-8xp40.sh"
 P40S = ("--gpu", "8xP40:24297MiB", "--ram", "256GiB")

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from fit.launch import NumaPolicy
+from fit.hardware.numa import NumaPolicy
 from fit.quoting import Shell
 from runtime.check.opening import open_launch_file
 from runtime.planning import assess_launch

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fit.check.command_launch import launch_of
+from fit.engine import Engine
 from fit.hardware.gpu_spec import describe_cards
 from fit.hardware.rig import HOST, Host, Rig
 from fit.job import Job
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.options import known_options
 from fit.llamacpp.patterns import portable_pattern
 from fit.llamacpp.read_args import read_command

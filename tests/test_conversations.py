@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fit.llamacpp.engine import Engine
+from fit.engine import Engine
 from gguf_tools.errors import InputError
 from runtime.serve.conversations.keeping import keeping
 from runtime.serve.conversations.prompt_log import prompts_in, with_prompt

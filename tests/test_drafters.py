@@ -2,17 +2,17 @@ import json
 
 import pytest
 
-from fit.llamacpp.engine import Engine
+from fit.engine import Engine
 from fit.request import Request
 from gguf_tools.drafters import DrafterKind, drafter_kind
 from gguf_tools.errors import InputError
 from gguf_tools.model import Origin
+from lab.jobs import rig_of
 from runtime.models.opening import list_models, open_model
 from runtime.models.sidecars import find_sidecar
 from runtime.planning import prepare_job
 from tests import ggufs
 from tests.hub import REPO
-from tests.planning import rig_of
 
 NEXTN_KEYS = ggufs.KEYS | {"block_count": 3, "nextn_predict_layers": 1}
 NEXTN = ("blk.2.attn_q.weight", "blk.2.nextn.eh_proj.weight")

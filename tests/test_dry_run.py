@@ -24,6 +24,7 @@ from gguf_tools.errors import InputError
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.families import Blueprint, Size
 from gguf_tools.model import Layer
+from lab.jobs import example, rig_of
 from lab.stock import cuda_7880
 from runtime.engine.bindings import find_bindings
 from runtime.engine.dryrun.client import DryRunner
@@ -31,7 +32,7 @@ from runtime.engine.llama_server import read_engine
 from runtime.models.opening import open_model
 from runtime.planning import plan_job
 from scripts.check_estimate import errors, random_plan
-from tests.planning import codes, example, flag, rig_of
+from tests.planning import codes, flag
 
 ONE_CARD = rig_of(("RTX 3090", 23800))
 

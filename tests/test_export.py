@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from fit.launch import NumaPolicy
+from fit.hardware.numa import NumaPolicy
 from gguf_tools.errors import InputError
 from runtime.presets.export import Format, export
 from runtime.presets.store import save_preset

@@ -14,7 +14,7 @@ from dataclasses import replace
 import pytest
 
 import rigfit
-from fit.llamacpp.engine import MANAGED_MEMORY, Engine
+from fit.engine import MANAGED_MEMORY, Engine
 from fit.request import Request
 from fit.units import GIB, MIB
 from lab.nullcuda.load import load

@@ -10,14 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fit.engine import Engine
 from fit.hardware.rig import HOST
 from fit.job import Job
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place, rules_for
 from fit.planner import make_plan
 from fit.request import Goal, Request
 from fit.units import MIB
-from tests.planning import estimated, example, flag, random_cards, random_model, rig_of
+from lab.jobs import estimated, example, random_cards, random_model, rig_of
+from tests.planning import flag
 
 
 def replay(argv, model):

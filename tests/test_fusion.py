@@ -17,6 +17,7 @@ from fit.units import MIB
 from gguf_tools.examples import EXAMPLES
 from gguf_tools.skeleton import write_skeleton
 from lab import built
+from lab.jobs import example, rig_of
 from lab.nullcuda.load import load
 from lab.random_loads import DRIVER_BYTES, rooms
 from runtime.engine.bindings import find_bindings
@@ -25,7 +26,6 @@ from runtime.engine.dryrun.worker import Worker
 from runtime.engine.params import order_for
 from scripts.check_estimate import random_plan
 from tests.loading import in_new_process
-from tests.planning import example, rig_of
 
 
 def by_the_engines_rules(orders):

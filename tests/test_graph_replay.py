@@ -16,8 +16,8 @@ from fit.units import MIB
 from gguf_tools import families
 from gguf_tools.builder import build
 from gguf_tools.families import Size
+from lab.jobs import rig_of
 from scripts.check_estimate import default_models
-from tests.planning import rig_of
 
 MODELS = {name: model for name, model in default_models().items() if model.architecture in REPLAYED}
 CARDS = ["CUDA0", "CUDA1"]

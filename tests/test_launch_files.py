@@ -2,7 +2,7 @@
 
 import pytest
 
-from fit.launch import NumaPolicy
+from fit.hardware.numa import NumaPolicy
 from gguf_tools.errors import InputError
 from tests.launches import arguments, command, launches, server, sets
 

@@ -7,9 +7,9 @@ import pytest
 from fit.check.cards import seen_by
 from fit.check.files.unknown import RESERVED
 from fit.check.process_command import command_of
-from fit.llamacpp.engine import Engine
+from fit.engine import Engine
+from lab.jobs import rig_of
 from tests.launches import launches, result_or_none
-from tests.planning import rig_of
 from tests.test_launch_files import BESIDE_COMPOSE, COMPOSE, IMAGE, INI, SWAP
 
 RIG = rig_of(("RTX 3090", 23000), ("P40", 24000))

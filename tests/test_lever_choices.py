@@ -5,8 +5,9 @@ import pytest
 from fit.codes import Code
 from fit.hardware.rig import HOST
 from fit.units import GIB
+from lab.jobs import estimated, example
 from runtime.rigs.resolve import resolve_rig
-from tests.planning import codes, estimated, example
+from tests.planning import codes
 
 PLAIN = {"mtp": False, "split_mode": "layer", "moe_cache": 0}
 

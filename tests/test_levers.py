@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from fit.costing import cost
+from fit.engine import Engine
 from fit.hardware.rig import HOST, Host
 from fit.job import Job
 from fit.launch import Launch, Settings
@@ -13,7 +14,6 @@ from fit.levers.ngrams import ngram_flags
 from fit.levers.offload import with_offload_min_batch
 from fit.levers.tensor_split import tensor_split_launches, why_no_tensor_split
 from fit.llamacpp.draft import with_drafting
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place
 from fit.memory.estimate import estimate
 from fit.placement import Rule
@@ -24,7 +24,7 @@ from fit.speed.prediction import predict
 from fit.text_rates import TextRates
 from fit.units import GIB
 from gguf_tools.errors import InputError
-from tests.planning import estimated, example, rig_of
+from lab.jobs import estimated, example, rig_of
 
 SETTINGS = Settings(8192, 8, 8, load_mode="none")
 RTX_3090, RTX_3060 = ("RTX 3090", 23800), ("RTX 3060", 11800)

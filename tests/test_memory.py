@@ -5,18 +5,19 @@ from dataclasses import replace
 import pytest
 
 from fit.costing import assess
+from fit.engine import Engine
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place
 from fit.planner import make_plan
 from fit.request import Goal, Request
 from fit.units import GIB, MIB
 from gguf_tools.errors import InputError
 from gguf_tools.model import Role
+from lab.jobs import estimated, example, rig_of
 from runtime.rigs.resolve import resolve_rig
-from tests.planning import codes, estimated, example, flag, rig_of
+from tests.planning import codes, flag
 
 RTX_3090 = ("RTX 3090", 23800)
 

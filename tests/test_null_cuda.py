@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from fit.costing import assess
+from fit.engine import Engine
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch, Settings
 from fit.llamacpp.draft import with_drafting
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place
 from fit.llamacpp.tensor_split import tensor_placement, tensor_split_problem
 from fit.memory.allowance import allowance_by_cause

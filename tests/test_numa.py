@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from fit.hardware.numa import choose_numa, reach
-from fit.launch import NumaPolicy
+from fit.hardware.numa import NumaPolicy, choose_numa, reach
 from fit.units import GIB
 from runtime.rigs.numa import cached_nodes
 from tests.machines import box_fixture, codes, p40  # noqa: F401
@@ -80,7 +79,7 @@ def test_numa_balancing_is_warned_of(two_sockets):
 
 def _policy_seen_by_the_kernel(policy):
     code = (
-        "from fit.launch import NumaPolicy; from runtime.rigs.numa import *; "
+        "from fit.hardware.numa import NumaPolicy; from runtime.rigs.numa import *; "
         f"apply_policy({policy!r}); print(Path('/proc/self/numa_maps').read_text().split()[1], policy_obstacles())"
     )
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from fit.engine import Engine
+from fit.hardware.numa import NumaPolicy
 from fit.hardware.rig import Remote
-from fit.launch import NumaPolicy
-from fit.llamacpp.engine import Engine
 from fit.units import MIB
 from gguf_tools.errors import DoesNotFitError, InputError
 from runtime.presets.drift import with_cores_here

@@ -14,8 +14,9 @@ from types import SimpleNamespace
 import pytest
 import tomli_w
 
-from fit.launch import NumaPolicy, Settings
-from fit.llamacpp.engine import Engine
+from fit.engine import Engine
+from fit.hardware.numa import NumaPolicy
+from fit.launch import Settings
 from fit.memory.breakdown import DeviceMemory, ExtraMemory
 from fit.request import Goal, Request
 from fit.units import GIB, MIB

@@ -7,10 +7,10 @@ import pytest
 
 from fit.check.environment import kept_variables, variable_findings
 from fit.check.files.launch_file import read_words
-from fit.launch import NumaPolicy
+from fit.hardware.numa import NumaPolicy
 from gguf_tools.errors import InputError
+from lab.jobs import rig_of
 from tests.launches import Folder, arguments, command, launches, server, sets
-from tests.planning import rig_of
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from fit.launch import NumaPolicy
+from fit.hardware.numa import NumaPolicy
 from gguf_tools.errors import InputError
 from runtime.serve.child import Child, OutOfMemoryError, ProcessSpec, tells_of_no_memory
 from runtime.serve.endpoint import Endpoint, choose_endpoint

@@ -9,10 +9,11 @@ import tomli_w
 import typer.main
 
 import rigfit
+from fit.engine import Engine
+from fit.hardware.numa import NumaPolicy
 from fit.hardware.rig import Host, Rig
 from fit.job import Job
-from fit.launch import Launch, NumaPolicy, Settings
-from fit.llamacpp.engine import Engine
+from fit.launch import Launch, Settings
 from fit.llamacpp.read_args import read_command
 from fit.llamacpp.sampling import SAMPLERS
 from fit.llamacpp.settings import SETTINGS, variables_for
@@ -22,13 +23,13 @@ from fit.request import ALL_LAYERS, Goal, Request
 from fit.request_options import REQUEST_OPTIONS, request_with
 from fit.units import GIB
 from gguf_tools.errors import InputError
+from lab.jobs import example
 from rigfit.cli.app import build_app
 from rigfit.cli.options import PlanningOptions, grouped
 from runtime.engine.dryrun.abi import ContextParams, ModelParams
 from runtime.engine.params import order_for
 from runtime.presets.tables import read_table, write_table
 from runtime.userfile import Source
-from tests.planning import example
 
 # No setting is at its default. No planner would choose these together.
 UNUSUAL = Settings(

@@ -1,8 +1,8 @@
 from fit.stack import Member, Stack, context_bytes
 from fit.stack_json import stack_json
 from fit.units import GIB, MIB
+from lab.jobs import estimated, example, rig_of
 from rigfit.views.stack import show_stack
-from tests.planning import estimated, example, rig_of
 
 
 def small_plan(rig):

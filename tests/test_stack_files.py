@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fit.llamacpp.engine import Engine
+from fit.engine import Engine
 from gguf_tools.errors import InputError
 from runtime.check.opening import open_launch_file
 from runtime.presets.export import Format, export, export_stack

@@ -7,8 +7,8 @@ from random import Random
 import pytest
 
 from fit.codes import Code
+from fit.engine import Engine
 from fit.hardware.rig import HOST
-from fit.llamacpp.engine import Engine
 from fit.request import Request
 from fit.stack import CONTEXTS, Member, Stack, context_bytes
 from fit.units import GIB

@@ -13,7 +13,7 @@ from fit.memory.breakdown import Breakdown, Counts
 from fit.memory.estimate import estimate
 from fit.placement import Rule
 from fit.units import GIB, MIB
-from tests.planning import example, rig_of
+from lab.jobs import example, rig_of
 
 SETTINGS = Settings(8192, 4, 4, split_mode="tensor")
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from fit.launch import NumaPolicy
+from fit.hardware.numa import NumaPolicy
 from fit.quoting import Shell
 from lab import windows
 from lab.windows import windows_path

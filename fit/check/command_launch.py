@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fit.check.refusals import refuse_cache, refuse_split_mode
+from fit.engine import Engine
 from fit.hardware.rig import HOST, Family, Gpu, Rig
 from fit.launch import Launch, Settings
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place
 from fit.llamacpp.patterns import require_quick
 from fit.llamacpp.read_args import MOST_DEVICES, Command, Override

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 
 from fit.codes import Code
+from fit.engine import MANAGED_MEMORY
 from fit.findings import Finding, warning
 from fit.hardware.rig import Rig
-from fit.llamacpp.engine import MANAGED_MEMORY
 from fit.llamacpp.options import is_secret, known_options, negated_variable
 
 _BUILD_OPTION = "It is an option for CMake when building, not a variable."

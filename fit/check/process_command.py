@@ -10,8 +10,8 @@ from fit.check.files.reading import cannot_know
 from fit.check.files.unknown import as_written, first_unknown, is_unknown
 from fit.check.files.wrappers import FOR_THE_SERVER
 from fit.codes import Code
+from fit.engine import IK_LLAMA, Engine
 from fit.findings import Finding
-from fit.llamacpp.engine import IK_LLAMA, Engine
 from fit.llamacpp.ik_llama import as_mainline, is_for_ik
 from fit.llamacpp.options import Given, from_arguments, from_variables, is_secret, known_options
 from fit.llamacpp.read_args import Command, memory_options, read_given

@@ -1,11 +1,11 @@
 """Which NUMA nodes hold the weights in RAM, and what that choice can reach."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from fit.codes import Code
 from fit.findings import Finding, warning
 from fit.hardware.rig import Gpu, Host, NumaNode, Rig
-from fit.launch import NumaPolicy
 from fit.units import show_size
 
 ENGINE_MAX_NODES = 8  # ggml-cpu.c, GGML_NUMA_MAX_NODES
@@ -17,6 +17,23 @@ WITHIN_SOCKET = 0.9  # spread over the nodes of one socket
 UNPLACED = 0.75  # no policy: of the one socket on which the pages land
 # One node is steadier, and nearer its GPU, so it is worth this share of what interleaving would draw.
 BIND_AT_LEAST = 0.75
+
+
+@dataclass(frozen=True)
+class NumaPolicy:
+    memory: Literal["default", "bind", "interleave"] = "default"
+    nodes: tuple[int, ...] = ()
+    engine_mode: str | None = None  # the value of `--numa`
+
+    @property
+    def prefix(self) -> tuple[str, ...]:
+        """The command that goes before llama-server's."""
+        nodes = ",".join(map(str, self.nodes)) or "all"
+        if self.memory == "bind":
+            return ("numactl", f"--cpunodebind={nodes}", f"--membind={nodes}")
+        if self.memory == "interleave":
+            return ("numactl", f"--interleave={nodes}")
+        return ()
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Work that a card refuses, and that the scheduler gives to the CPU without a word (each backend's supports_op)."""
 
+from fit.engine import Engine
 from fit.hardware.rig import Backend
 from fit.launch import Settings
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.limits import NO_MATMUL_TYPES, heads_supported
 from gguf_tools.model import Layer, TensorType
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from fit.codes import Code
+from fit.engine import IK_LLAMA
 from fit.findings import Finding, warning
-from fit.llamacpp.engine import IK_LLAMA
 from fit.llamacpp.options import from_arguments
 
 # Its flags that mainline lacks (common/common.cpp at 8337e4cd).

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from fit.codes import Code
+from fit.engine import Engine
 from fit.findings import Finding, error, warning
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.options import Given, is_secret, similar_flag
 
 # Pasted as it is, this stops the server, where a made-up key would start one that anybody can use.

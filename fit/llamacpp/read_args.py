@@ -26,9 +26,9 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from fit.codes import Code
+from fit.engine import Engine
 from fit.findings import Finding, warning
 from fit.launch import Settings
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.options import Given, from_arguments, from_variables
 from fit.llamacpp.override_kv import Keys, overridden_keys
 from fit.llamacpp.passthrough import NOT_COUNTED, passed_on, spelling_findings

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fit.launch import NumaPolicy, Settings
+from fit.hardware.numa import NumaPolicy
+from fit.launch import Settings
 from fit.llamacpp.options import Given, option_with
 from fit.llamacpp.settings import DRAFT_TYPES, LOAD_MODES, MOST_SLOTS, NUMA_MODES, SETTINGS, OnOff, Setting
 from fit.llamacpp.values import Values, decimal, refusal

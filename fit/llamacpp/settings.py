@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fit.launch import NumaPolicy, Settings
+from fit.hardware.numa import NumaPolicy
+from fit.launch import Settings
 from fit.llamacpp.limits import CACHE_TYPES
 from fit.quantities import MAX_CONTEXT
 from fit.units import MIB

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fit.engine import Engine
 from fit.hardware.rig import HOST
 from fit.launch import Launch
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.flash_attention import has_flash_attention
 from fit.placement import Placement
 from gguf_tools.model import Model

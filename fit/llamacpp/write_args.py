@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from fit.engine import Engine
+from fit.hardware.numa import NumaPolicy
 from fit.hardware.rig import HOST, Rig
 from fit.hardware.rpc import endpoints
 from fit.job import Job
-from fit.launch import Launch, NumaPolicy, Settings
-from fit.llamacpp.engine import Engine
+from fit.launch import Launch, Settings
 from fit.llamacpp.settings import DRAFT_SETTINGS, MODEL_SETTINGS, OnOff, Setting
 from fit.units import MIB
 from fit.value_types import Mebibytes, Number, Switch

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fit.codes import Code
+from fit.engine import Engine
 from fit.findings import Finding
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.sampling import Sampling
 from fit.plan import Plan
 from fit.stack import Stack

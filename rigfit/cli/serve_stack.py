@@ -7,8 +7,8 @@ from pathlib import Path
 
 import typer
 
+from fit.engine import Engine
 from fit.findings import Severity
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.sampling import sampling_flags
 from fit.stack import Stack
 from rigfit.cli.launching import LaunchOptions

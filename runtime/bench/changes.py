@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from typing import Literal
 
-from fit.hardware.numa import choose_numa, reach
+from fit.hardware.numa import NumaPolicy, choose_numa, reach
 from fit.hardware.rig import HOST
-from fit.launch import NumaPolicy
 from fit.levers.drafting import drafting_choices
 from fit.levers.tensor_split import why_no_tensor_split
 from fit.plan import Plan

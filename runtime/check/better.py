@@ -10,8 +10,8 @@ from fit.check.offer import Offer, request_keeping
 from fit.check.process_command import command_of, is_written_for_fork
 from fit.check.verdict import Checked
 from fit.hardware.devices import with_only
+from fit.hardware.numa import NumaPolicy
 from fit.hardware.rig import HOST, Rig
-from fit.launch import NumaPolicy
 from fit.llamacpp.settings import variables_for
 from fit.plan import Plan
 from fit.request import Request

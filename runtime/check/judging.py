@@ -17,10 +17,10 @@ from fit.check.refusals import refuse_drafting
 from fit.check.review import review
 from fit.check.verdict import Checked, Verdict, verdict_on
 from fit.codes import Code
+from fit.engine import Engine
 from fit.hardware.devices import with_only
 from fit.hardware.rig import Rig, device_backend
 from fit.job import Job
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.override_kv import with_keys
 from fit.llamacpp.read_args import Command
 from fit.request import Request

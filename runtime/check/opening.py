@@ -12,7 +12,7 @@ from pathlib import Path
 from fit.check.files.launch_file import Launches, read_launch_file
 from fit.check.files.reading import MOST_FILE_BYTES
 from fit.check.files.router import with_config
-from fit.llamacpp.engine import Engine
+from fit.engine import Engine
 from gguf_tools.errors import InputError
 from runtime.presets.export import Format, export
 from runtime.presets.restore import saved_plan

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator
 
 from fit.codes import Code
+from fit.engine import PINNED_COMMIT, Engine
 from fit.findings import Finding, warning
 from fit.hardware.rig import Backend
-from fit.llamacpp.engine import PINNED_COMMIT, Engine
 from fit.plan import Plan
 
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fit.engine import MANAGED_MEMORY
 from fit.hardware.rig import Rig
-from fit.llamacpp.engine import MANAGED_MEMORY
 from fit.units import MIB
 from runtime.engine.bindings import find_bindings
 from runtime.engine.llama_server import ask_server, read_engine

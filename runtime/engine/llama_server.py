@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fit.llamacpp.engine import IK_LLAMA, Engine
+from fit.engine import IK_LLAMA, Engine
 from gguf_tools.errors import InputError
 from runtime.engine.process import Program, ProgramError
 

@@ -16,11 +16,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from fit.engine import MANAGED_MEMORY
+from fit.hardware.numa import NumaPolicy
 from fit.hardware.rig import HOST
 from fit.job import Job
-from fit.launch import Launch, NumaPolicy, Settings
+from fit.launch import Launch, Settings
 from fit.llamacpp.draft import SpecType, draft_launch, drafter_of
-from fit.llamacpp.engine import MANAGED_MEMORY
 from fit.llamacpp.settings import variables_for
 from fit.llamacpp.tensor_split import META, as_one_device, is_tensor_split
 from fit.llamacpp.write_args import server_argv

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fit.codes import Code
+from fit.engine import Engine
 from fit.findings import Finding, warning
 from fit.hardware.counterparts import counterparts
 from fit.hardware.devices import with_only
@@ -12,7 +13,6 @@ from fit.hardware.rig import HOST, Gpu, Rig
 from fit.hardware.rpc import endpoints
 from fit.job import Job
 from fit.launch import CELL_STEP, Launch
-from fit.llamacpp.engine import Engine
 from fit.placement import Placement, Rule
 from fit.plan import Plan
 from fit.request import Request

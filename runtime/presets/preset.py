@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
+from fit.engine import Engine
 from fit.hardware.rig import Rig
 from fit.job import Job
 from fit.launch import Launch
-from fit.llamacpp.engine import Engine
 from fit.memory.breakdown import DeviceMemory
 from fit.plan import CountedBy, Plan
 from fit.request import Request

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fit.engine import Engine
 from fit.hardware.rig import Rig
 from fit.launch import Settings
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.options import from_arguments
 from fit.plan import Plan
 from fit.request import Request

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from fit.check.refusals import refuse_cache
 from fit.codes import Code
+from fit.engine import Engine
 from fit.findings import Finding, warning
 from fit.hardware.rig import Rig
 from fit.hardware.rpc import endpoints
 from fit.job import Job
 from fit.launch import Launch
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.overrides import place
 from fit.llamacpp.patterns import require_quick
 from fit.plan import Plan

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from fit.codes import Code
 from fit.costing import cost
+from fit.engine import Engine
 from fit.explain import launch_findings
 from fit.findings import Finding, warning
 from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
-from fit.llamacpp.engine import Engine
 from fit.memory.breakdown import Breakdown, Counts, DeviceMemory
 from fit.memory.drafting import hidden_state_bytes
 from fit.memory.estimate import expected_counts

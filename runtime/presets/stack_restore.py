@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fit.engine import Engine
 from fit.hardware.devices import with_only
 from fit.hardware.rig import Rig
-from fit.llamacpp.engine import Engine
 from fit.memory.breakdown import DeviceMemory
 from fit.plan import Plan
 from fit.stack import Member, Stack

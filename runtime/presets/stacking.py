@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from fit.codes import Code
 from fit.embedding import gives_embeddings
+from fit.engine import Engine
 from fit.findings import Finding, warning
 from fit.hardware.devices import with_only
 from fit.hardware.rig import Rig
 from fit.job import Job
-from fit.llamacpp.engine import Engine
 from fit.llamacpp.sampling import Sampling
 from fit.request import Request
 from fit.request_options import REQUEST_OPTIONS

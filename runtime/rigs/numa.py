@@ -12,9 +12,10 @@ from pathlib import Path
 
 from fit.codes import Code
 from fit.findings import Finding, warning
+from fit.hardware.numa import NumaPolicy
 from fit.hardware.rig import HOST
 from fit.job import Job
-from fit.launch import Launch, NumaPolicy
+from fit.launch import Launch
 from fit.units import show_size
 
 # libc wraps none of these, and libnuma may be absent. From the kernel's syscall tables.

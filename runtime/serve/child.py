@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, Self
 
-from fit.launch import NumaPolicy
+from fit.hardware.numa import NumaPolicy
 from gguf_tools.errors import EngineError
 from runtime.process_tree import ProcessTree
 from runtime.rigs.numa import apply_policy

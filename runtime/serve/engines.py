@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fit.codes import Code
+from fit.engine import Engine
 from fit.findings import Finding, warning
-from fit.launch import NumaPolicy
-from fit.llamacpp.engine import Engine
+from fit.hardware.numa import NumaPolicy
 from fit.llamacpp.sampling import sampling_flags
 from fit.plan import Plan
 from gguf_tools.errors import EngineError

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from fit.llamacpp.engine import Engine
+from fit.engine import Engine
 from fit.stack import Stack
 from gguf_tools.errors import EngineError
 from runtime.presets.exports.command import Format, command_for

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fit.findings import Finding
-from fit.launch import NumaPolicy
+from fit.hardware.numa import NumaPolicy
 from fit.llamacpp.options import Given
 
 _ABSOLUTE = re.compile(r"[/\\~\ufdd0]|[A-Za-z]:")

@@ -13,7 +13,7 @@ from fit.check.files.unknown import unknown
 from fit.check.files.wrappers import node_list, with_assignments
 from fit.codes import Code
 from fit.findings import Finding, error, warning
-from fit.launch import NumaPolicy
+from fit.hardware.numa import NumaPolicy
 from gguf_tools.errors import InputError
 
 _WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|\\.?|[^ \t"'\\])++|(["'])""")

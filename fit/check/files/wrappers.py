@@ -10,7 +10,7 @@ from fit.check.files.reading import MOST_COMMAND_CHARACTERS, cannot_know
 from fit.check.files.unknown import is_unknown
 from fit.codes import Code
 from fit.findings import warning
-from fit.launch import NumaPolicy
+from fit.hardware.numa import NumaPolicy
 from gguf_tools.errors import InputError
 
 MOST_NODES = 1024

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fit.codes import Code
+from fit.engine import MANAGED_MEMORY
 from fit.findings import Finding, warning
 from fit.hardware.catalogue import match_entry
 from fit.hardware.described_card import guess_warning
@@ -22,7 +23,6 @@ from fit.hardware.devices import pinned_order
 from fit.hardware.host import HostFigures, with_figures
 from fit.hardware.links import C2C_GBS
 from fit.hardware.rig import Backend, Gpu, Host, Rig
-from fit.llamacpp.engine import MANAGED_MEMORY
 from runtime.engine.install import unseen_card
 from runtime.engine.listing import Listing, engine_listing, server_listing
 from runtime.engine.llama_server import find_llama_server, read_engine

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import httpx
 
 from fit.codes import Code
+from fit.engine import Engine
 from fit.findings import Finding, warning
-from fit.llamacpp.engine import Engine
 from fit.plan import Plan
 from fit.units import show_size
 from gguf_tools.errors import EngineError, InputError
