@@ -46,6 +46,7 @@ _PINNED_BYTES_PER_TABLE_BYTE = 512
 _REGROWN_ROWS = 2
 _REGROWN_ROWS_WITH_UPLOADS = 3  # uploaded weights leave larger holes
 _WIDEST_REGROWN_ROW = 64 * MIB
+_MOST_REGROWN_BESIDE_CACHE = 128 * MIB  # with an expert cache and large ubatches, one card lacked 98 MiB
 _LARGEST_REGROWN_MASK = 256 * MIB  # beside long caches uploaded from RAM, two buffers grew by about 230 and 256 MiB
 
 # Another build needs another compute buffer: build 7880 takes 4089 MiB on Kimi's first P40, and the pinned one 2798.
@@ -149,6 +150,8 @@ def _real_load(job: Job, settings: Settings, roles: DeviceRoles, fusion: int | N
     """
     row = job.model.embedding_length * settings.ubatch_tokens * F32
     regrowth = _regrowth(settings, roles, row)
+    if settings.moe_cache and roles.blocks:
+        regrowth += min(job.model.experts_used * row, _MOST_REGROWN_BESIDE_CACHE)
     if fusion is not None:  # virtual cards have reserved as a real load does, with fused kernels
         return max(0, fusion + regrowth)  # never under the count, since the user can turn fusion off
     growth = regrowth

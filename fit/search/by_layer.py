@@ -94,7 +94,7 @@ class LayerSearch(Descent):
         elif like := self._most_like(options):
             layout = builder.lay_out(like.split)
             if not self._is_far_behind(options, layout):
-                layout = best_from(builder, [like.split, *starts(builder)], _NEARBY_EFFORT)
+                layout = self._improved(builder, layout)
         else:
             effort = min(_CLIMB_EFFORT, _EFFORT_FOR_ALL_ORDERS // max(1, len(self._orders)))
             layout = best_from(builder, starts(builder), effort)
@@ -140,6 +140,12 @@ class LayerSearch(Descent):
     def _judged(self, options: Options, layout: Layout) -> Candidate:
         launch = self._builders.launch(options, layout)
         return judge(self._job, options, launch, self._feedback.expected(self._job, launch), layout.score.idle_cache)
+
+    def _improved(self, builder: LayoutBuilder, layout: Layout) -> Layout:
+        """Return the best layout that a little more work finds."""
+        if builder.options.cache_share:  # a cache has no hits below some size, and one layer's room may decide that
+            return climb(builder, layout, _SETTLING_EFFORT, step=2)
+        return best_from(builder, [layout.split, *starts(builder)], _NEARBY_EFFORT)
 
     def _least_ubatch(self, options: Options) -> int:
         """Return the smallest that is worth trying. With more room than `like` had, the best is seldom smaller."""
