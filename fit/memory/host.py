@@ -9,6 +9,7 @@ from fit.memory.kv_cache import cache_by_layer, checkpoint_bytes, state_bytes
 from fit.units import F32, GIB, MIB
 
 _CONVERSATIONS = 16  # the RAM tier is not made larger than this many full ones
+_PADDING = MIB  # under tensor split, each card aligns its slices of the cache
 _CHECKPOINTS = 8  # a turn takes up to three (tools/server/server-context.cpp); the server's default is 32
 
 
@@ -31,7 +32,8 @@ class Saved:
 def saved_sizes(job: Job, settings: Settings, counts: Counts) -> Saved:
     # Whatever cache the engine counts beyond what the header explains is taken to be saved as well.
     counted = sum(count.cache for count in counts.main.values()) - settings.moe_cache
-    unexplained = max(0, counted - sum(cache_by_layer(job.model, settings))) // settings.n_parallel
+    explained = sum(cache_by_layer(job.model, settings))
+    unexplained = (counted - explained) // settings.n_parallel if counted > explained + _PADDING else 0
     drafted = sum(count.cache for count in counts.draft.values()) // settings.streams
     return Saved(
         state_bytes(job.model, settings, settings.n_ctx_seq) + unexplained + drafted,

@@ -230,11 +230,17 @@ class LayerSearch(Descent):
             return
         if any(job.rig.gpu(name).shares_ram for name in options.order):  # the cache would be a copy in the same RAM
             return
-        if not options.cache_share and not self._has_cacheable_layers(self._layouts[options], options):
+        if not options.order:
+            return
+        if not options.cache_share and not self._has_experts_in_ram(options):
             return
         # A measured hit rate would be credited to any size, so then only the largest is tried.
         shares = _CACHE_SHARES if job.request.moe_hit_rate is None else _CACHE_SHARES[:1]
         yield from (replace(options, cache_share=share) for share in shares)
+
+    def _has_experts_in_ram(self, options: Options) -> bool:
+        shapes = self._builders.movable(options.settings).shapes
+        return any(shapes[one.shape].banks and HOST in one.devices for one in self._layouts[options].ffn)
 
     def _has_cacheable_layers(self, layout: Layout, options: Options) -> bool:
         return bool(cacheable(self._builders.movable(options.settings), layout.ffn))

@@ -13,7 +13,8 @@ _MOST_SHORT_JUDGED = 2  # options that are not expected to fit
 class Descent(ABC):
     """A subclass places the model for one `--split-mode`.
 
-    Plain, pipelined and cached launches each want other settings, so the best of each kind is followed.
+    Plain, pipelined and cached launches each want other settings, with a drafter and without. So the best of each such
+    family is followed.
     """
 
     def __init__(self) -> None:
@@ -65,15 +66,15 @@ class Descent(ABC):
             self.best = found
 
     def _follow_leaders(self) -> bool:
-        """Add the options that are near the best of each kind, and return False if there were none."""
+        """Add the options that are near the best of each family, and return False if there were none."""
         if self.best is None or not self.best.score.fits:
             return self._hope_for(self.leanest_options())
         scores = {options: hope for options, hope in self._hopes.items() if hope} | self._settled
-        leaders = {self.best.options.kind: self.best.options}
+        leaders = {_family(self.best.options): self.best.options}
         for options in sorted(scores, key=scores.__getitem__):
             within_reach = scores[options] < self.best.score.times(_WITHIN_REACH)
-            if within_reach or (options.kind == "plain" and scores[options].fits):
-                leaders.setdefault(options.kind, options)
+            if within_reach or (_family(options) == ("plain", False) and scores[options].fits):
+                leaders.setdefault(_family(options), options)
         new = [options for options in leaders.values() if options not in self._followed]
         for options in new:
             self._followed.add(options)
@@ -105,3 +106,7 @@ class Descent(ABC):
     @abstractmethod
     def forget(self) -> None:
         """Drop what rests on the estimate as it was."""
+
+
+def _family(options: Options) -> tuple[str, bool]:
+    return options.kind, bool(options.settings.draft_tokens)

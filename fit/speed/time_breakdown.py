@@ -16,7 +16,7 @@ class Work(Enum):
     WEIGHTS = ("reading dense weights on {}", "reading dense weights from RAM")
     EXPERTS = ("reading experts on {}", "reading experts from RAM")
     LAYERS = ("attention and small kernels on {}", "attention and small operations on the CPU")
-    UPLOADS = ("uploading experts to {}", "")
+    UPLOADS = ("uploading experts", "")
     REFUSED = ("", "copying back weights of a type that the card refuses, and multiplying them on the CPU")
     SPLITS = ("passing activations between devices", "")
     ALL_REDUCES = ("summing the cards' results over their links", "")
@@ -83,6 +83,9 @@ class TimeBreakdown:
         if not causes:
             return Limit.CARD, "the model has no weights to read"
         (limit, _), parts = max(causes.items(), key=lambda cause: sum(cause[1].values()))
+        if parts.get((Work.UPLOADS, False)):  # the expert cache's misses and its trips to the CPU share one link
+            share = sum(parts.values()) / self.total().decode
+            return limit, f"{share:.0%} of each token is moving experts and activations over the link"
         (work, on_cpu), spent = max(parts.items(), key=lambda item: item[1])
         return limit, f"{spent / self.total().decode:.0%} of each token is {self._doing(work, limit, on_cpu=on_cpu)}"
 
