@@ -7,7 +7,7 @@ from functools import cached_property
 from fit.experts.cache import smallest_cache
 from fit.hardware.rig import HOST
 from fit.job import Job
-from fit.launch import Launch, Settings
+from fit.launch import USUAL_UBATCH, Launch, Settings
 from fit.plan import Way
 from fit.search.builder import LayoutBuilder
 from fit.search.builders import Builders
@@ -19,6 +19,7 @@ from fit.search.feedback import Feedback
 from fit.search.layer_split import best_from, climb, first_that_fits, starts
 from fit.search.layout import Layout, Options, Score, score_of
 from fit.search.orders import card_orders
+from fit.speed.workload import workload_for
 from fit.units import MIB, round_up
 
 _CLIMB_EFFORT = 3000  # in the units of LayoutBuilder.effort: about 20 ms
@@ -36,8 +37,10 @@ _STREAM_SLACK = 1.5  # making room for the smallest cache sends more layers' exp
 
 class LayerSearch(Descent):
     def __init__(self, job: Job, settings: Settings, feedback: Feedback, like: Launch | None = None) -> None:
-        """`like` is the best launch with less room. The cards then keep its order, and the ubatch starts from its."""
-        super().__init__()
+        """With `like`, the best launch with less room, the search starts from that one's order and ubatch."""
+        # With short prompts, a percent decides the ubatch, and so the speed of prefill.
+        self._is_rough = like is not None and workload_for(job.request.goal, settings.n_ctx_seq).prompt > USUAL_UBATCH
+        super().__init__(rough=self._is_rough)
         self._job = job
         self._settings = settings
         self._feedback = feedback
@@ -97,6 +100,7 @@ class LayerSearch(Descent):
                 layout = self._improved(builder, layout)
         else:
             effort = min(_CLIMB_EFFORT, _EFFORT_FOR_ALL_ORDERS // max(1, len(self._orders)))
+            effort = effort // 3 if self._is_rough else effort
             layout = best_from(builder, starts(builder), effort)
         self._layouts[options] = layout
         return self.own_score(options)
@@ -144,7 +148,7 @@ class LayerSearch(Descent):
     def _improved(self, builder: LayoutBuilder, layout: Layout) -> Layout:
         """Return the best layout that a little more work finds."""
         if builder.options.cache_share:  # a cache has no hits below some size, and one layer's room may decide that
-            return climb(builder, layout, _SETTLING_EFFORT, step=2)
+            return climb(builder, layout, _NEARBY_EFFORT if self._is_rough else _SETTLING_EFFORT, step=2)
         return best_from(builder, [layout.split, *starts(builder)], _NEARBY_EFFORT)
 
     def _least_ubatch(self, options: Options) -> int:
@@ -236,6 +240,8 @@ class LayerSearch(Descent):
             return
         # A measured hit rate would be credited to any size, so then only the largest is tried.
         shares = _CACHE_SHARES if job.request.moe_hit_rate is None else _CACHE_SHARES[:1]
+        if self._is_rough:
+            shares = shares[:2]
         yield from (replace(options, cache_share=share) for share in shares)
 
     def _has_experts_in_ram(self, options: Options) -> bool:

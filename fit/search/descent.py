@@ -7,6 +7,8 @@ from fit.search.candidate import Candidate, beats
 from fit.search.layout import Options, Score
 
 _WITHIN_REACH = 1.6  # times the best time: another ubatch or a drafter may still make up for this much
+_ROUGHLY_WITHIN_REACH = 1.15
+_ROUGHLY = 1.02
 _MOST_SHORT_JUDGED = 2  # options that are not expected to fit
 
 
@@ -17,7 +19,10 @@ class Descent(ABC):
     family is followed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, rough: bool = False) -> None:
+        """A `rough` search is quicker, and may end a few percent from the best."""
+        self._worth_settling = _ROUGHLY if rough else 1.0
+        self._within_reach = _ROUGHLY_WITHIN_REACH if rough else _WITHIN_REACH
         self.best: Candidate | None = None
         self._hopes: dict[Options, Score | None] = {}
         self._settled: dict[Options, Score] = {}
@@ -53,7 +58,7 @@ class Descent(ABC):
         """Settle the most hopeful options, and return False if none promises a gain."""
         waiting = {options: hope for options, hope in self._hopes.items() if hope and options not in self._settled}
         options = min(waiting, key=waiting.__getitem__, default=None)
-        if options is None or not beats(waiting[options], self.best):
+        if options is None or not beats(waiting[options].times(self._worth_settling), self.best):
             return False
         if not waiting[options].fits and len(self._settled) >= _MOST_SHORT_JUDGED and self.best:
             return False
@@ -72,7 +77,7 @@ class Descent(ABC):
         scores = {options: hope for options, hope in self._hopes.items() if hope} | self._settled
         leaders = {_family(self.best.options): self.best.options}
         for options in sorted(scores, key=scores.__getitem__):
-            within_reach = scores[options] < self.best.score.times(_WITHIN_REACH)
+            within_reach = scores[options] < self.best.score.times(self._within_reach)
             if within_reach or (_family(options) == ("plain", False) and scores[options].fits):
                 leaders.setdefault(_family(options), options)
         new = [options for options in leaders.values() if options not in self._followed]
