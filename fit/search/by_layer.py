@@ -240,9 +240,7 @@ class LayerSearch(Descent):
             return
         # A measured hit rate would be credited to any size, so then only the largest is tried.
         shares = _CACHE_SHARES if job.request.moe_hit_rate is None else _CACHE_SHARES[:1]
-        if self._is_rough:
-            shares = shares[:2]
-        yield from (replace(options, cache_share=share) for share in shares)
+        yield from (replace(options, cache_share=share) for share in (shares[:2] if self._is_rough else shares))
 
     def _has_experts_in_ram(self, options: Options) -> bool:
         shapes = self._builders.movable(options.settings).shapes
