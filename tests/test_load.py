@@ -205,8 +205,8 @@ def test_keywords_that_would_break_the_plan_are_refused(tiny_model, arguments, m
 def test_every_argument_of_llama_is_either_free_or_planned():
     arguments = set(inspect.signature(llama_cpp.Llama.__init__).parameters) - {"self", "kwargs"}
     planned_by_hand = {*keywords._FIXED_NAMES.split(), *keywords._OTHER_PLANNED}
-    assert arguments <= {*keywords._FREE, *keywords._planned_keywords()}
-    assert arguments >= {*keywords._FREE, *planned_by_hand}
+    assert arguments <= {*keywords.FREE_KEYWORDS, *keywords._planned_keywords()}
+    assert arguments >= {*keywords.FREE_KEYWORDS, *planned_by_hand}
 
 
 def test_free_keywords_are_passed_on_and_threads_keep_to_the_cpus(tiny_model):
