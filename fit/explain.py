@@ -55,8 +55,7 @@ def launch_findings(plan: Plan) -> Iterator[Finding]:
     for use in plan.devices:
         if use.shortfall_bytes:
             needed, free, short = show_shortfall(use.needed_bytes, use.free_bytes)
-            where = "RAM" if use.name == HOST else f"{use.name} ({use.description})"
-            yield error(Code.DOES_NOT_FIT, f"{where} is short by {short}: it needs {needed} and has {free}.")
+            yield error(Code.DOES_NOT_FIT, f"{use.label} is short by {short}: it needs {needed} and has {free}.")
     if paged := plan.devices[-1].paged_bytes:
         message = f"{show_size(paged)} of weights are paged from disk, taken to read {job.rig.host.disk_gbs:g} GB/s."
         yield warning(Code.DISK_PAGING, f"{message} {plan.speed.bottleneck}.", "More RAM or a smaller quant ends that.")
@@ -149,7 +148,7 @@ def _card_reasons(plan: Plan) -> Iterator[Finding]:
         message = f"Only {what} go to {', '.join(stores)}: attention and the KV cache do better on the other cards."
         yield Finding(Code.CARD_AS_STORE, message)
     first = rig.prefill_gpu(placement.devices)
-    if first and len(placement.devices) > 1 and HOST in (*placement.layer_devices, *placement.moved.values()):
+    if first and len(placement.devices) > 1 and placement.has_weights_in_ram:
         yield Finding(Code.FIRST_CARD, f"{first} is listed first: it computes prompts for the weights in RAM.")
     kinds = Counter(backend for backend, *_ in {(gpu.backend, gpu.card, gpu.free_bytes) for gpu in rig.every_gpu})
     if not rig.detected and max(kinds.values(), default=0) > 1 and not rig.env:

@@ -57,6 +57,11 @@ class Settings:
         return cells if self.unified_cache else round_up(cells // self.n_parallel, CELL_STEP)
 
     @property
+    def context_per_slot(self) -> int:
+        """The value of rigfit's `--ctx` that gives this context."""
+        return self.context // self.n_parallel
+
+    @property
     def mtp(self) -> bool:
         """Whether it drafts with NextN layers."""
         return "draft-mtp" in (self.spec_type or "").split(",")

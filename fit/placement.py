@@ -55,6 +55,11 @@ class Placement:
         return sum(device != HOST for device in self.layer_devices)
 
     @property
+    def has_weights_in_ram(self) -> bool:
+        """Whether any but the embeddings are."""
+        return HOST in self.layer_devices or HOST in self.moved.values()
+
+    @property
     def tensor_split(self) -> tuple[float, ...]:
         """The value of `-ts`. Whole layer counts are exact in the engine's float32 arithmetic."""
         return self.given_split or tuple(self.layer_devices.count(device) for device in self.devices)

@@ -94,7 +94,7 @@ class Plan:
     @property
     def context(self) -> int:
         """The value of `--ctx` that gives this launch's context."""
-        return self.launch.settings.context // self.launch.settings.n_parallel
+        return self.launch.settings.context_per_slot
 
     @property
     def full_context(self) -> FullContext | None:

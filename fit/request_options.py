@@ -8,11 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fit.llamacpp.limits import CACHE_TYPES
-from fit.llamacpp.settings import MOST_SLOTS
+from fit.llamacpp.settings import MOST_SLOTS, MOST_THREADS
 from fit.request import ALL_LAYERS, Goal, Request
 from fit.value_types import Choice, Number, Several, Size, Stored, Switch, Text, Tokens, Whole
-
-_MOST_THREADS = 512  # GGML_MAX_N_THREADS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +41,7 @@ REQUEST_OPTIONS = (
                   flag="--cache-type", metavar="T", help="KV cache type. Default: f16."),
     RequestOption("ubatch", "ubatch", Whole(1, 2**16), keyword="ubatch",
                   flag="--ubatch", metavar="N", help="Prompt tokens computed at once."),
-    RequestOption("threads", "threads", Whole(1, _MOST_THREADS), keyword="threads",
+    RequestOption("threads", "threads", Whole(1, MOST_THREADS), keyword="threads",
                   flag="--threads", metavar="N", help="CPU threads."),
     RequestOption("moe_cache", "moe_cache", Size(), keyword="moe_cache",
                   flag="--moe-cache", metavar="SIZE", help="VRAM for the expert cache; 0 for none."),

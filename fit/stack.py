@@ -89,10 +89,9 @@ class Stack:
             for member in self.members:
                 if memory := member.memory_on(device.name):
                     shares.append(f"{show_size(memory.needed_bytes)} for {member.name}")
-            where = "RAM" if device.name == HOST else f"{device.name} ({device.description})"
             yield error(
                 Code.DOES_NOT_FIT,
-                f"{where} is short by {show_size(device.shortfall_bytes)} with these models loaded together. "
+                f"{device.label} is short by {show_size(device.shortfall_bytes)} with these models loaded together. "
                 f"They take {', '.join(shares)}.",
             )
 

@@ -15,7 +15,6 @@ from fit.memory.breakdown import Counts
 from fit.memory.host import with_prompt_cache
 from fit.plan import Plan
 from fit.search.feedback import Feedback
-from fit.search.launches import has_weights_in_ram
 from fit.stack import Member, Stack
 from fit.stack_room import on_whole_rig
 
@@ -63,7 +62,7 @@ def shared_stack(rig: Rig, names: Sequence[str], placed: Sequence[Placed]) -> St
 def _with_one_router(placed: Sequence[Placed], numa: NumaChoice) -> list[Placed]:
     """A router's models inherit its NUMA policy and its variables, so none can have its own."""
     launches = [one.plan.launch for one in placed]
-    uploading = [launch for launch in launches if launch.placement.devices and has_weights_in_ram(launch.placement)]
+    uploading = [launch for launch in launches if launch.placement.devices and launch.placement.has_weights_in_ram]
     min_batch = uploading[0].settings.op_offload_min_batch if uploading else None
     shared = []
     for one, threads in zip(placed, share_cores([one.plan for one in placed], numa.cores), strict=True):
@@ -80,7 +79,7 @@ def share_cores(plans: Sequence[Plan], cores: int) -> list[int]:
     """
     threads = [plan.job.request.threads or 1 for plan in plans]
     unset = [place for place, plan in enumerate(plans) if not plan.job.request.threads]
-    takers = [place for place in unset if has_weights_in_ram(plans[place].launch.placement)] or unset
+    takers = [place for place in unset if plans[place].launch.placement.has_weights_in_ram] or unset
     while takers and sum(threads) < cores:
         neediest = min(takers, key=lambda place: threads[place] * 2 ** takers.index(place))
         threads[neediest] += 1

@@ -32,6 +32,10 @@ def show_rate(tokens_per_second: float) -> str:
     return f"{tokens_per_second:.0f}" if tokens_per_second >= 10 else f"{tokens_per_second:.2g}"
 
 
+def show_rates(low_and_high: tuple[float, float]) -> str:
+    return f"{'-'.join(map(show_rate, low_and_high))} t/s"
+
+
 def show_duration(seconds: float) -> str:
     if seconds >= 90 * 60:
         return f"{seconds / 3600:.1f} hours"

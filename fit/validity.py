@@ -5,20 +5,19 @@ from fit.launch import Settings
 from fit.levers.tensor_split import why_no_tensor_split
 from fit.llamacpp.draft import SpecType, mtp_problem, spec_type_for
 from fit.llamacpp.flash_attention import cache_type_problem
+from fit.llamacpp.settings import MOST_SLOTS, MOST_THREADS
 from gguf_tools.errors import InputError
 
-_MOST_SEQUENCES = 256  # LLAMA_MAX_SEQ
 _MOST_TOKENS = 2**30  # the engine counts them in 32 bits
-_MOST_THREADS = 512  # GGML_MAX_N_THREADS
 
 
 def require_valid_request(job: Job) -> None:
     request, model = job.request, job.model
-    _require_between("--parallel", request.parallel, 1, _MOST_SEQUENCES)
+    _require_between("--parallel", request.parallel, 1, MOST_SLOTS)
     if isinstance(request.context, int):
         _require_between("--ctx", request.context, 1, _MOST_TOKENS // request.parallel)
     _require_between("--ubatch", request.ubatch, request.parallel, 2**16)
-    _require_between("--threads", request.threads, 1, _MOST_THREADS)
+    _require_between("--threads", request.threads, 1, MOST_THREADS)
     _require_between("--moe-hit-rate", request.moe_hit_rate, 0, 1)
     _require_between("--n-cpu-moe", request.cpu_moe, 0, 2**60)
     _require_between("--margin", request.margin, 0, 2**60)

@@ -1,6 +1,5 @@
 """Drafts that repeat what the context already holds. They cost no VRAM, and help only when a reply repeats text."""
 
-from fit.hardware.rig import HOST
 from fit.job import Job
 from fit.launch import Launch
 from fit.llamacpp.limits import OFFLOAD_MIN_BATCH
@@ -22,8 +21,7 @@ def ngram_flags(job: Job, launch: Launch) -> tuple[str, ...]:
         return ()
     if any(layer.state_bytes for layer in job.model.layers):
         return ()
-    in_ram = HOST in (*placement.layer_devices, *placement.moved.values())
-    if not (in_ram and placement.devices):
+    if not (placement.has_weights_in_ram and placement.devices):
         return ("--spec-type", _KIND)
     # Every slot's draft is verified in one batch, with the token before it. The cache serves only small batches too.
     most_batch = min(offload_min_batch(settings), OFFLOAD_MIN_BATCH) - 1

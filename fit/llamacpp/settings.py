@@ -16,6 +16,7 @@ from fit.value_types import REQUIRED, Choice, Mebibytes, Number, Record, Several
 from gguf_tools.types import type_named
 
 MOST_SLOTS = 256  # LLAMA_MAX_SEQ
+MOST_THREADS = 512  # GGML_MAX_N_THREADS
 LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
 NUMA_MODES = ("distribute", "isolate", "numactl")
 # The values of `--spec-type` (common/speculative.cpp): those that run a model or a part of one, and those that do not.

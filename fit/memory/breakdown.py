@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fit.hardware.rig import HOST
+
 
 @dataclass(frozen=True)
 class Breakdown:
@@ -60,6 +62,11 @@ class DeviceMemory:
     allowance_bytes: int  # kept clear for the driver and for scratch memory, or the user's margin
     extras: tuple[ExtraMemory, ...] = ()
     paged_bytes: int = 0  # weights that RAM cannot hold, and that are read from disk as needed
+
+    @property
+    def label(self) -> str:
+        """What a message calls it."""
+        return "RAM" if self.name == HOST else f"{self.name} ({self.description})"
 
     @property
     def extra_bytes(self) -> int:

@@ -67,7 +67,7 @@ class LayerSearch(Descent):
             for _ in range(_ROUNDS):
                 if not layout.score.fits:
                     break
-                found = self._judged(options, layout)
+                found = self._judged(options, layout, self._builders.launch(options, layout))
                 if found.score.fits:
                     return found
                 builder.overheads.learn(layout, found.devices)
@@ -135,14 +135,14 @@ class LayerSearch(Descent):
         rivals = (self.best, *(candidate for candidate, _ in judged.values()))
         if not all(beats(_reluctant(options, layout), rival) for rival in rivals):
             return None
-        if self._builders.launch(options, layout) in judged:
+        launch = self._builders.launch(options, layout)
+        if launch in judged:
             return None
-        found = self._judged(options, layout)
-        judged[found.launch] = found, layout
+        found = self._judged(options, layout, launch)
+        judged[launch] = found, layout
         return found
 
-    def _judged(self, options: Options, layout: Layout) -> Candidate:
-        launch = self._builders.launch(options, layout)
+    def _judged(self, options: Options, layout: Layout, launch: Launch) -> Candidate:
         return judge(self._job, options, launch, self._feedback.expected(self._job, launch), layout.score.idle_cache)
 
     def _improved(self, builder: LayoutBuilder, layout: Layout) -> Layout:

@@ -62,10 +62,9 @@ class Feedback:
         counted = count_or_estimate(job, launch, self._counter)
         short = [use for use in device_memory(job, launch, counted) if use.shortfall_bytes]
         if expected_to_fit:
-            # Each miss takes more room than the last, so that the search ends in a fit.
             misses = len([sample for sample in self._samples if not sample.fitted])
             for use in short:
-                padding = misses**2 * max(MIB // 4, use.shortfall_bytes // 4)
+                padding = padding_after(misses, use.shortfall_bytes)
                 self._padding[use.name] = max(padding, self._padding.get(use.name, 0))
         expected = self._estimate(job, launch)
         self._samples.append(_Sample(launch, counted, expected, not (short and expected_to_fit)))
@@ -140,6 +139,11 @@ class Feedback:
             return row
         blocks = launch.placement.layer_devices[:-1].count(device)
         return replace(row, cache=self.cache.applied(row.cache, blocks, launch.settings))
+
+
+def padding_after(misses: int, shortfall: int) -> int:
+    """Return the further room to keep on a device that was short. Each miss takes more, so that they end in a fit."""
+    return misses**2 * max(MIB // 4, shortfall // 4)
 
 
 def _hopeful(counts: Counts) -> Counts:

@@ -18,13 +18,9 @@ def launch_of(job: Job, options: Options, movable: MovableTensors, layout: Layou
     """Return the layout's launch. `min_batch` is the fewest tokens for which weights in RAM should be uploaded."""
     placement = _placement(job, options, movable, layout)
     settings = replace(options.settings, moe_cache=layout.moe_cache, moe_cpu_share=layout.moe_cpu_share)
-    if has_weights_in_ram(placement):
+    if placement.has_weights_in_ram:
         settings = replace(settings, op_offload_min_batch=min_batch)
     return with_host_settings(job, Launch(placement, settings), job.rig.host.ram_bytes - layout.room[HOST])
-
-
-def has_weights_in_ram(placement: Placement) -> bool:
-    return HOST in placement.layer_devices or HOST in placement.moved.values()
 
 
 def with_host_settings(job: Job, launch: Launch, in_ram: int) -> Launch:
@@ -32,12 +28,12 @@ def with_host_settings(job: Job, launch: Launch, in_ram: int) -> Launch:
     placement = launch.placement
     settings = with_threads(job, launch.settings, placement.devices, in_ram)
     first = job.rig.prefill_gpu(placement.devices)
-    uploads = has_weights_in_ram(placement) and first is not None and not job.rig.gpu(first).shares_ram
-    placed = has_weights_in_ram(placement) and settings.numa.memory != "default"
+    uploads = placement.has_weights_in_ram and first is not None and not job.rig.gpu(first).shares_ram
+    placed = placement.has_weights_in_ram and settings.numa.memory != "default"
     one_pool = any(job.rig.gpu(name).copies_mapped_weights for name in placement.devices)
     # An older build gives Metal the whole mapping from its first tensor to its last, with those of the CPU in between.
     on_metal = any(job.rig.gpu(name).backend is Backend.METAL for name in placement.devices)
-    spans = on_metal and job.engine.is_older and has_weights_in_ram(placement)
+    spans = on_metal and job.engine.is_older and placement.has_weights_in_ram
     return replace(launch, settings=with_load_mode(job, settings, copies=uploads or placed or one_pool or spans))
 
 

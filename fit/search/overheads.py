@@ -14,9 +14,8 @@ from fit.memory.budget import SHARED_WITH_GPU, device_need
 from fit.memory.estimate import compute_bound
 from fit.memory.lazy_tables import lazy_bytes
 from fit.memory.roles import DeviceRoles
-from fit.search.feedback import Feedback
+from fit.search.feedback import Feedback, padding_after
 from fit.search.layout import Layout
-from fit.units import MIB
 
 
 class ComputeShares:
@@ -76,9 +75,9 @@ class Overheads:
             whole = use.needed_bytes + use.paged_bytes - use.extra(SHARED_WITH_GPU)
             overhead = whole - layout.held[use.name]
             if use.shortfall_bytes and layout.room[use.name] >= 0:
-                # Room that was once lacking is never offered again, and each miss takes more: so they end in a fit.
+                # Room that was once lacking is never offered again.
                 misses = self._misses.get(key, 0)
-                self._floors[key] = overhead + misses**2 * max(MIB // 4, use.shortfall_bytes // 4)
+                self._floors[key] = overhead + padding_after(misses, use.shortfall_bytes)
                 self._misses[key] = misses + 1
             self._judged[key] = max(overhead, self._floors.get(key, overhead))
             compute, allowance = self._formula(use.name, roles)

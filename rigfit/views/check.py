@@ -12,13 +12,12 @@ from fit.check.offer import Offer
 from fit.check.verdict import Checked, Verdict
 from fit.codes import Code
 from fit.findings import Finding, Severity
-from fit.hardware.rig import HOST
 from fit.plan import Plan
 from fit.quoting import Shell, command_text
 from fit.stack import Stack
-from fit.units import show_size
+from fit.units import show_rates, show_size
 from rigfit.views.console import console, plain, print_trimmed
-from rigfit.views.findings import findings_list
+from rigfit.views.findings import basis, findings_list
 from rigfit.views.plan import show_plan
 from rigfit.views.stack import stack_tables
 
@@ -96,14 +95,12 @@ def _is_up_front(finding: Finding) -> bool:
     return finding.code in _NOTES_UP_FRONT or finding.severity is not Severity.NOTE
 
 
-def _basis(verified: bool) -> str:
-    return "counted by llama.cpp" if verified else "estimated"
-
-
 def _verdict(checked: Checked) -> Iterator[RenderableType]:
     plan, settings = checked.plan, checked.plan.launch.settings
     slots = f" × {settings.n_parallel}" if settings.streams > 1 else ""
-    subject = plain(f" ({_basis(plan.verified)}): {plan.job.model.name[:60]}, context {settings.n_ctx_seq}{slots}")
+    subject = plain(
+        f" ({basis(verified=plan.verified)}): {plan.job.model.name[:60]}, context {settings.n_ctx_seq}{slots}"
+    )
     if checked.obstacles:
         yield Text("Will not start as it is written", "bold red")
         yield from _listed(checked.obstacles)
@@ -116,17 +113,12 @@ def _verdict(checked: Checked) -> Iterator[RenderableType]:
         yield Text(f"{_speeds(plan)} (modelled, at depth {plan.speed.depth}).")
     for use in plan.devices:
         if use.shortfall_bytes:
-            where = "RAM" if use.name == HOST else f"{use.name} ({use.description})"
-            yield Text(plain(f"{where} is short by {show_size(use.shortfall_bytes)}."))
+            yield Text(plain(f"{use.label} is short by {show_size(use.shortfall_bytes)}."))
     yield from _listed(finding for finding in plan.findings if finding.code == Code.FIT_WOULD_CHANGE)
 
 
 def _speeds(plan: Plan) -> str:
-    decode, prefill = (
-        "-".join(f"{rate:.0f}" if rate >= 10 else f"{rate:.2g}" for rate in bounds)
-        for bounds in (plan.speed.decode_range, plan.speed.prefill_range)
-    )
-    return f"Decode {decode} t/s, prefill {prefill} t/s"
+    return f"Decode {show_rates(plan.speed.decode_range)}, prefill {show_rates(plan.speed.prefill_range)}"
 
 
 def _what_to_do(checked: Checked, offer: Offer | None) -> Iterator[RenderableType]:
@@ -184,4 +176,4 @@ def _verdict_on_several(verdict: Verdict) -> Text:
     if too_large := [checked.process.name for checked in verdict.checks if not checked.plan.fits]:
         subject += f". Even alone, there is no room for {', '.join(too_large)}"
     word = ("Fits", "bold green") if verdict.fits else ("Does not fit", "bold red")
-    return Text.assemble(word, plain(f" ({_basis(verdict.verified)}): {subject}"))
+    return Text.assemble(word, plain(f" ({basis(verified=verdict.verified)}): {subject}"))

@@ -14,7 +14,7 @@ from gguf_tools.model import Origin
 from gguf_tools.shards import stem
 from gguf_tools.summary import parameters, quant_name
 from rigfit.views.console import console, plain, print_sections
-from rigfit.views.findings import findings_list
+from rigfit.views.findings import basis, findings_list
 
 _HEADINGS = (
     "Size",
@@ -76,7 +76,7 @@ def _cells(candidate: Compared) -> list[str | Text]:
 def _notes(comparison: Comparison) -> list[Finding]:
     plans = [candidate.plan for candidate in comparison.candidates]
     deciding = [plan for plan in plans if plan.fits] or plans
-    counted = "counted by llama.cpp" if all(plan.verified for plan in deciding) else "estimated"
+    counted = basis(verified=all(plan.verified for plan in deciding))
     notes = [Finding(Code.BASIS, f"Memory is {counted}. Speeds are modelled, not measured.")]
     if any(plan.job.model.origin is Origin.EXAMPLE for plan in plans):
         notes.append(

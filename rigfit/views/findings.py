@@ -55,3 +55,8 @@ def _lines(finding: Finding, out: Console, width: int) -> list[Text]:
 
 def findings_list(findings: Iterable[Finding]) -> RenderableType:
     return _FindingsList(tuple(findings))
+
+
+def basis(*, verified: bool) -> str:
+    """Return where memory figures come from, in words."""
+    return "counted by llama.cpp" if verified else "estimated"

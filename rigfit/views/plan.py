@@ -12,7 +12,7 @@ from fit.findings import Finding, Severity
 from fit.plan import Plan
 from fit.quoting import Shell, ShellCommand, command_text
 from fit.request import Goal
-from fit.units import show_duration, show_rate, show_size
+from fit.units import show_duration, show_rate, show_rates, show_size
 from rigfit.views.console import console, plain, print_sections
 from rigfit.views.findings import findings_list
 from rigfit.views.memory import expert_ways_table, memory_bars, memory_table, rules_table
@@ -49,7 +49,7 @@ def show_plan(
     warnings = [one for one in plan.findings if one.severity is Severity.WARNING]
     notes = [one for one in plan.findings if one.severity is Severity.NOTE and not _is_remedy(one)]
     sections: list[list[RenderableType]] = [
-        [_model(plan), _verdict(plan), *_errors(plan), *speed_lines(plan)],
+        [_model(plan), _verdict(plan), *_errors(plan), *_speed_lines(plan)],
         [*_advice(plan), *_remedies(plan)],
         [findings_list(warnings)] if warnings else [],
         [memory_bars(plan, ascii_only=out.options.ascii_only)],
@@ -73,20 +73,20 @@ def shell_command(plan: Plan, width: int = 80, shell: Shell = SYSTEM_SHELL) -> s
     return command_text(ShellCommand(start, plan.argv, plan.env, plan.unset), shell, width)
 
 
-def basis(plan: Plan) -> str:
+def _basis(plan: Plan) -> str:
     """Return where the plan's memory figures come from."""
     if plan.verified:
         return f"counted by {plan.counted_by or 'llama.cpp'}"
     return "counted by another build" if plan.counted_by else "estimated"
 
 
-def speed_lines(plan: Plan) -> Iterator[Text]:
+def _speed_lines(plan: Plan) -> Iterator[Text]:
     """Yield the speed, what holds it back, and the speed at the end of a long context."""
     if not plan.fits:
         return
     speed = plan.speed
-    decode = (f"{'-'.join(map(show_rate, speed.decode_range))} t/s", "bold")
-    prefill = (f"{'-'.join(map(show_rate, speed.prefill_range))} t/s", "bold")
+    decode = (show_rates(speed.decode_range), "bold")
+    prefill = (show_rates(speed.prefill_range), "bold")
     if plan.launch.settings.embeddings:
         yield Text.assemble("It reads ", prefill, " (modelled).")
         return
@@ -121,7 +121,7 @@ def _verdict(plan: Plan) -> Text:
         choices.append("drafting")
     if settings.moe_cache:
         choices.append("expert cache")
-    return Text.assemble(verdict, f" ({basis(plan)}): {', '.join(choices)}")
+    return Text.assemble(verdict, f" ({_basis(plan)}): {', '.join(choices)}")
 
 
 def _errors(plan: Plan) -> Iterator[RenderableType]:

@@ -11,7 +11,7 @@ from fit.memory.breakdown import DeviceMemory
 from fit.stack import CONTEXTS, Stack
 from fit.units import show_size
 from rigfit.views.console import console, plain, print_trimmed
-from rigfit.views.findings import findings_list
+from rigfit.views.findings import basis, findings_list
 
 
 def show_stack(stack: Stack, *, stderr: bool = False) -> None:
@@ -34,8 +34,7 @@ def stack_tables(stack: Stack) -> Iterator[RenderableType]:
 
 def _verdict(stack: Stack) -> Text:
     verdict = ("Fits", "bold green") if stack.fits else ("Does not fit", "bold red")
-    basis = "counted by llama.cpp" if stack.verified else "estimated"
-    return Text.assemble(verdict, f" ({basis}): {len(stack.members)} models loaded together")
+    return Text.assemble(verdict, f" ({basis(verified=stack.verified)}): {len(stack.members)} models loaded together")
 
 
 def _table(*headings: str) -> Table:

@@ -96,7 +96,7 @@ def assess_command(process: Process, command: Command, job: Job, rig_names: Mapp
     command = replace(command, settings=replace(command.settings, numa=numa))
     if asked_for := [gpu for gpu in gpus_in_use(command, job.rig) if gpu in job.rig.left_out]:
         job = replace(job, rig=with_only(job.rig, [*job.rig.gpus, *asked_for]))
-    job = replace(job, request=replace(job.request, mtp=command.mtp))
+    job = job.asking(mtp=command.mtp)
     refuse_drafting(job)
     plan = assess_launch(job, launch_of(command, job.model, job.rig, job.engine), job.request.depth)
     own = [*process.findings, *variable_findings(_own_variables(process), job.rig), *command.findings]

@@ -1,7 +1,6 @@
 """A launch as the worker takes it: the values that llama-server would put in the engine's structs."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from fit.hardware.rig import Family
 from fit.job import Job
@@ -35,7 +34,7 @@ def order_for(job: Job, launch: Launch, path_of: Callable[[Model], str]) -> dict
 
 def _draft(job: Job, launch: Launch, path_of: Callable[[Model], str], *, mtp: bool) -> dict[str, object]:
     draft = draft_launch(job, launch)
-    outputs = replace(job, request=replace(job.request, logits_all=False)).outputs(draft.settings)
+    outputs = job.asking(logits_all=False).outputs(draft.settings)
     return {
         "model": job.draft and _model(path_of(job.draft), draft, mtp=mtp),
         "context": _context(draft.settings, outputs) | {"ctx_type": _MTP_CONTEXT if mtp else 0},

@@ -197,9 +197,8 @@ def shortfalls(preset: Preset, plan: Plan) -> list[str]:
         if was := before.get(names.get(device.name, device.name)):
             free += f" (it had {show_size(was.free_bytes)})" * (was.free_bytes > device.free_bytes)
             needed += f" (it needed {show_size(was.needed_bytes)})" * (was.needed_bytes < device.needed_bytes)
-        where = "RAM" if device.name == HOST else f"{device.name} ({device.description})"
         changes.append(
-            f"The free memory of {where} is {free}, and the preset needs {needed}: "
+            f"The free memory of {device.label} is {free}, and the preset needs {needed}: "
             f"{show_size(device.shortfall_bytes)} short."
         )
     return changes

@@ -16,12 +16,6 @@ from runtime.presets.preset import Preset
 _BY_HAND = ("unified_cache", "swa_full", "offload_cache", "pinned", "draft_cache_k", "draft_cache_v")
 
 
-def saved_context(preset: Preset) -> int:
-    """Return the value of `--ctx` that gives the preset's context."""
-    settings = preset.launch.settings
-    return settings.context // settings.n_parallel
-
-
 def set_by_hand(preset: Preset) -> dict[str, object]:
     usual = Settings(context=1, threads=1, batch_threads=1)
     settings = preset.launch.settings
@@ -31,7 +25,7 @@ def set_by_hand(preset: Preset) -> dict[str, object]:
 def planned_again(preset: Preset, rig: Rig, request: Request, engine: Engine) -> Plan:
     """Return the plan for `request`, which is the preset's with the options laid over it."""
     job = prepare_job(preset.model.source, rig, request, engine)
-    plan = plan_job(job.asking(context=request.context or saved_context(preset)), advice=True)
+    plan = plan_job(job.asking(context=request.context or preset.launch.settings.context_per_slot), advice=True)
     plan = replace(plan, job=plan.job.asking(context=request.context))
     if plan.fits and (by_hand := set_by_hand(preset)):
         settings = replace(plan.launch.settings, **by_hand)  # type: ignore[arg-type]

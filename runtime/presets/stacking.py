@@ -18,7 +18,7 @@ from fit.stack_planner import naming
 from gguf_tools.errors import InputError
 from runtime.planning import prepare_job
 from runtime.presets.preset import Preset
-from runtime.presets.replanning import saved_context, set_by_hand, with_extra_flags
+from runtime.presets.replanning import set_by_hand, with_extra_flags
 from runtime.presets.stack import MOST_MODELS, StoredStack, free_name, model_stem
 from runtime.stack_planning import plan_stack
 
@@ -85,7 +85,7 @@ def _job(part: str | Preset, rig: Rig, options: Options, engine: Engine) -> Job:
         job = prepare_job(part, rig, options(own), engine)
     else:
         asked = part.request.context
-        own = replace(part.request, context=asked if isinstance(asked, int) else saved_context(part))
+        own = replace(part.request, context=asked if isinstance(asked, int) else part.launch.settings.context_per_slot)
         with naming(part.name):
             job = prepare_job(part.model.source, rig, options(own), engine)
     return _for_embedder(job, own) if gives_embeddings(job) else job
